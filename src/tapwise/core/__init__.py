@@ -1,0 +1,32 @@
+"""Actions, observations, episodes, samples and errors."""
+
+from tapwise.core.actions import Action
+from tapwise.core.errors import (
+    CheckpointError,
+    ConfigError,
+    DataError,
+    EnvError,
+    InputError,
+    TapwiseError,
+    TrainingStoppedError,
+)
+from tapwise.core.screenshot import Screenshot
+from tapwise.core.types import Episode, Observation, Reply, Step, StopReason, Task
+
+__all__ = [
+    "Action",
+    "CheckpointError",
+    "ConfigError",
+    "DataError",
+    "EnvError",
+    "Episode",
+    "InputError",
+    "Observation",
+    "Reply",
+    "Screenshot",
+    "Step",
+    "StopReason",
+    "TapwiseError",
+    "Task",
+    "TrainingStoppedError",
+]

@@ -1,0 +1,88 @@
+"""The one action vocabulary. Points are in the screenshot's own pixels; a swipe is the finger's path."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+Point = tuple[float, float]
+Box = tuple[float, float, float, float]
+
+# Prompts, parsers and episode files all derive from this table.
+ARGUMENTS: dict[str, tuple[str, ...]] = {
+    "click": ("coordinate",),
+    "long_press": ("coordinate", "time"),
+    "swipe": ("coordinate", "coordinate2"),
+    "type": ("text",),
+    "open": ("text",),
+    "system_button": ("button",),
+    "key": ("text",),
+    "wait": ("time",),
+    "answer": ("text",),
+    "terminate": ("status",),
+}
+POINTS = ("coordinate", "coordinate2")
+CHOICES = {"button": ("Back", "Home", "Menu", "Enter"), "status": ("success", "failure")}
+_DEFAULTS = {"time": 1, "status": "success"}
+
+
+@dataclass(frozen=True)
+class Action:
+    """One action, with exactly the arguments that `ARGUMENTS` lists for its name. Raises ValueError otherwise."""
+
+    name: str
+    coordinate: Point | None = None
+    coordinate2: Point | None = None
+    text: str | None = None
+    button: str | None = None
+    time: float | None = None
+    status: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.name not in ARGUMENTS:
+            raise ValueError(f"unknown action {self.name!r}; the actions are {', '.join(ARGUMENTS)}")
+        for key, value in list(vars(self).items()):
+            if key in ARGUMENTS[self.name]:
+                object.__setattr__(self, key, _checked(self.name, key, _DEFAULTS.get(key) if value is None else value))
+            elif key != "name" and value is not None:
+                raise ValueError(f"{self.name} takes no {key!r}")
+
+    @property
+    def points(self) -> list[Point]:
+        return [point for point in (self.coordinate, self.coordinate2) if point is not None]
+
+    def to_json(self) -> dict[str, Any]:
+        """UI-S1's `action_content`."""
+        return {"action": self.name} | {key: getattr(self, key) for key in ARGUMENTS[self.name]}
+
+    @classmethod
+    def from_json(cls, content: Any) -> "Action":
+        if not isinstance(content, dict) or not isinstance(content.get("action"), str):
+            raise ValueError('an action is an object such as {"action": "click", "coordinate": [x, y]}')
+        name = content["action"].strip().lower()
+        return cls(name, **{key: content.get(key) for key in ARGUMENTS.get(name, ())})
+
+
+def is_number(value: Any) -> bool:
+    """Whether this is a finite number of a size that a coordinate, a time or a reward can have."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e9 and math.isfinite(value)
+
+
+def _checked(name: str, key: str, value: Any) -> Any:
+    if key in POINTS:
+        if isinstance(value, list | tuple) and len(value) == 2 and all(map(is_number, value)):
+            return tuple(value)
+        wanted = "two numbers"
+    elif key in CHOICES:
+        for choice in CHOICES[key]:
+            if isinstance(value, str) and value.strip().lower() == choice.lower():
+                return choice
+        wanted = "one of " + ", ".join(CHOICES[key])
+    elif key == "time":
+        if is_number(value) and value >= 0:
+            return value
+        wanted = "a number of seconds"
+    elif isinstance(value, str):
+        return value
+    else:
+        wanted = "text"
+    raise ValueError(f"{name} needs {key!r} to be {wanted}, not {value!r:.60}")

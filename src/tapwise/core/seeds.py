@@ -1,0 +1,27 @@
+"""Keyed randomness, and the split of task seeds into training, validation and test."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Literal
+
+from tapwise.core.types import Task
+
+Split = Literal["train", "validation", "test"]
+
+SEEDS: dict[Split, range] = {
+    "test": range(10**8),
+    "validation": range(10**8, 2 * 10**8),
+    "train": range(2 * 10**8, 2**31),
+}
+
+
+def derive_seed(*key: int | str) -> int:
+    """A 63-bit seed that depends on the key alone, in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
+
+
+def draw_tasks(templates: Iterable[str], split: Split, count: int, *key: int | str) -> list[Task]:
+    """`count` distinct instances from a split, spread evenly over the templates."""
+    names, seeds = list(templates), SEEDS[split]
+    start = derive_seed(split, *key)
+    return [Task(names[i % len(names)], seeds[(start + i) % len(seeds)]) for i in range(count)]

@@ -1,0 +1,124 @@
+"""The vocabulary that every layer shares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tapwise.core.actions import Action, Box
+from tapwise.core.screenshot import Screenshot
+
+
+@dataclass(frozen=True, order=True)
+class Task:
+    """One instance of a template. The seed fixes its goal and its start state."""
+
+    template: str
+    seed: int
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What the agent is shown."""
+
+    goal: str
+    screenshot: Screenshot
+    tree: str | None = None  # uiautomator-style XML
+    app: str | None = None
+    done: bool = False  # the environment has ended the episode
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[str | Screenshot, ...]
+
+
+Prompt = tuple[Message, ...]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What a model was given and what it sampled. Log-probabilities are at the sampling temperature."""
+
+    prompt: Prompt
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    version: int  # how many updates the weights had seen
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A policy's answer. With no action it is invalid, and `error` says why."""
+
+    action: Action | None
+    thought: str = ""
+    text: str = ""  # the raw reply
+    error: str | None = None
+    generation: Generation | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    observation: Observation
+    reply: Reply
+    boxes: tuple[Box, ...] = ()  # elements under the action's point, where an episode file gives them
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A request for the next reply. `seed` keys all the randomness that goes into it."""
+
+    observation: Observation
+    history: tuple[Step, ...]
+    seed: int
+    expert: Callable[[], Reply] | None = None
+
+
+class StopReason(StrEnum):
+    TERMINATED = "terminated"  # the agent declared the task done or impossible
+    ENV_DONE = "env_done"
+    MAX_STEPS = "max_steps"
+    INVALID_REPLY = "invalid_reply"
+    REPEATED = "repeated"
+    PROMPT_TOO_LONG = "prompt_too_long"
+    ENV_ERROR = "env_error"  # never scored
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a goal. `reward` is the checker's score from 0 to 1, or None if the device failed."""
+
+    goal: str
+    steps: tuple[Step, ...]
+    reward: float | None
+    stop: StopReason | None = None
+    task: Task | None = None
+    env: str | None = None
+    error: str | None = None
+    source: str = ""  # file and line, if it was read from one
+
+    @property
+    def success(self) -> bool:
+        return self.reward is not None and self.reward > 0.5
+
+    @property
+    def false_claim(self) -> bool:
+        """The agent declared success and the checker disagreed."""
+        action = self.steps[-1].reply.action if self.steps else None
+        return self.reward is not None and not self.success and action is not None and action.status == "success"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What the learner trains on. Its loss is `weight` times the mean over its tokens.
+
+    With no `logprobs` it is supervised; with them it takes the clipped policy loss.
+    """
+
+    prompt: Prompt
+    tokens: tuple[int, ...]
+    weight: float
+    advantage: float = 1.0
+    logprobs: tuple[float, ...] | None = None
+    version: int = 0
+    group: int = 0

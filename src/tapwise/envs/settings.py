@@ -1,0 +1,65 @@
+"""Names an environment and says how its episodes run."""
+
+import importlib
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from tapwise.core import ConfigError
+from tapwise.core.settings import Settings, suggest
+from tapwise.envs.base import Env
+
+BUILT_IN = {"sim": "tapwise.envs.sim:SimEnv", "miniwob": "tapwise.envs.miniwob:MiniWobEnv"}
+
+
+class EnvSettings(Settings):
+    name: str = "sim"  # built in, or `module:attribute`
+    options: dict[str, Any] = Field(default_factory=dict)  # the constructor's arguments
+    templates: list[str] = Field(default_factory=list)  # empty: all
+    devices: int = Field(8, ge=1)  # episodes in flight
+    addresses: list[str] = Field(default_factory=list)  # one device each, passed as `address=`; replaces `devices`
+    max_steps: int | None = Field(None, ge=1)  # None: each template's own budget
+    repeat_limit: int = Field(5, ge=0)  # stop after this many identical steps on an unchanged screen; 0: never
+    stop_on_invalid: bool = True
+    retries: int = Field(2, ge=0)  # of an episode whose device failed
+
+    @property
+    def size(self) -> int:
+        return len(self.addresses) or self.devices
+
+    def make(self, index: int = 0) -> Env:
+        factory = _import(BUILT_IN.get(self.name, self.name))
+        arguments = self.options | ({"address": self.addresses[index]} if self.addresses else {})
+        signature = inspect.signature(factory)
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            hints = [f", {suggest(key, signature.parameters)}" for key in arguments if key not in signature.parameters]
+            raise ConfigError(f"env.options do not fit {self.name}: {error}{''.join(hints[:1])}") from None
+        return factory(**arguments)
+
+    def budgets(self, env: Env) -> dict[str, int]:
+        """The chosen templates, with their step budgets."""
+        offered = env.templates()
+        for name in self.templates:
+            if name not in offered:
+                raise ConfigError(f"{self.name} has no template {name!r}, {suggest(name, offered)}")
+        return {name: self.max_steps or offered[name] for name in self.templates or offered}
+
+
+def _import(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    if not (module and attribute) or module.startswith("."):
+        raise ConfigError(f"unknown environment {name!r}, {suggest(name, BUILT_IN)} Name your own as module:attribute")
+    if (here := str(Path.cwd())) not in sys.path and name not in BUILT_IN.values():
+        sys.path.append(here)
+    try:
+        factory = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f"cannot load the environment {name}: {error}") from None
+    if not callable(factory):
+        raise ConfigError(f"{name} must be a class or function that makes an environment")
+    return factory

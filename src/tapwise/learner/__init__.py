@@ -1,0 +1,1 @@
+"""Losses and the optimiser. The learner knows nothing of phones."""

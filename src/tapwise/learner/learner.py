@@ -1,0 +1,124 @@
+"""One optimiser update from weighted samples, in micro-batches sized by tokens."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from tapwise.core.types import Sample
+from tapwise.learner.losses import clipped_policy_loss, kl_estimate
+from tapwise.models.encoder import Encoded
+from tapwise.models.vlm import Vlm
+
+_STATE = "learner.safetensors"
+
+
+@dataclass(frozen=True)
+class Objective:
+    grad_clip: float = 1.0
+    weight_decay: float = 0.0
+    clip: float = 0.2
+    kl: float = 0.0  # above 0, the weights at the learner's creation become the reference
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True)
+class _MicroBatch:
+    samples: list[Sample]
+    sequences: list[Encoded]
+
+
+class Learner:
+    def __init__(self, vlm: Vlm, objective: Objective) -> None:
+        self._vlm, self._objective, self._parameters = vlm, objective, vlm.trainable
+        self._optimizer = torch.optim.AdamW(self._parameters.values(), weight_decay=objective.weight_decay, fused=True)
+        self._reference = {name: p.detach().clone() for name, p in self._parameters.items()} if objective.kl else {}
+
+    def update(self, samples: Sequence[Sample], lr: float) -> dict[str, float]:
+        """If the gradient is not finite, nothing changes and `skipped` is 1."""
+        metrics = self.backward(samples)
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._objective.grad_clip).item()
+        if math.isfinite(norm):
+            self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._vlm.version += math.isfinite(norm)
+        return metrics | {"grad_norm": norm, "lr": lr, "skipped": int(not math.isfinite(norm))}
+
+    def backward(self, samples: Sequence[Sample]) -> dict[str, float]:
+        """Add the samples' gradient to the parameters. The result does not depend on the micro-batch size."""
+        vlm = self._vlm
+        prompts = {prompt: vlm.encoder.encode(prompt) for prompt in dict.fromkeys(s.prompt for s in samples)}
+        sequences = [prompts[sample.prompt].extended(sample.tokens[:-1]) for sample in samples]
+        batches = [
+            _MicroBatch([samples[i] for i in rows], [sequences[i] for i in rows])
+            for rows in vlm.path.split(sequences, vlm.settings.micro_batch_tokens)
+        ]
+        with torch.no_grad(), self._reference_weights():
+            references = [self._logprobs(batch) if self._reference else None for batch in batches]
+        sums: dict[str, float] = defaultdict(float)
+        for batch, reference in zip(batches, references, strict=True):
+            loss, measures = self._loss(batch.samples, self._logprobs(batch), reference)
+            loss.backward()
+            for name, value in (measures | {"loss": loss}).items():
+                sums[name] += value.item()
+        tokens, fresh = sum(len(sample.tokens) for sample in samples), sums.pop("fresh", 0)
+        counts = {"loss": 1, "kl": tokens, "clipped": tokens, "logprob_gap": max(fresh, 1)}
+        return {name: total / counts[name] for name, total in sums.items()} | {"reply_tokens": tokens}
+
+    def _logprobs(self, batch: _MicroBatch) -> Tensor:
+        return self._vlm.logprobs(batch.sequences, [s.tokens for s in batch.samples], self._objective.temperature)
+
+    def _loss(
+        self, samples: list[Sample], logprobs: Tensor, reference: Tensor | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        rows = [
+            [s.weight / len(s.tokens), s.advantage, s.logprobs is not None, s.version == self._vlm.version]
+            for s in samples
+        ]
+        lengths = torch.tensor([len(sample.tokens) for sample in samples], device=logprobs.device)
+        weights, advantages, on_policy, current = logprobs.new_tensor(rows).repeat_interleave(lengths, 0).unbind(1)
+        losses, measures = -logprobs * advantages, {}
+        if on_policy.any():
+            sampled = logprobs.new_tensor([value for s in samples for value in s.logprobs or [0.0] * len(s.tokens)])
+            policy_losses, clipped = clipped_policy_loss(logprobs, sampled, advantages, self._objective.clip)
+            losses, fresh = policy_losses.where(on_policy > 0, losses), on_policy * current
+            gap = (logprobs - sampled).abs() * fresh
+            measures = {"clipped": (clipped * on_policy).sum(), "logprob_gap": gap.sum(), "fresh": fresh.sum()}
+        if reference is not None:
+            kl = kl_estimate(logprobs, reference)
+            losses, measures["kl"] = losses + self._objective.kl * kl, kl.sum()
+        return (losses * weights).sum(), measures
+
+    @contextmanager
+    def _reference_weights(self) -> Iterator[None]:
+        """Only trainable tensors differ from the reference's, so under LoRA it costs one more adapter."""
+        own = {name: self._parameters[name].data for name in self._reference}
+        try:
+            for name, tensor in self._reference.items():
+                self._parameters[name].data = tensor
+            yield
+        finally:
+            for name, tensor in own.items():
+                self._parameters[name].data = tensor
+
+    def save(self, folder: Path) -> None:
+        tensors = {f"reference/{name}": tensor for name, tensor in self._reference.items()}
+        for name, parameter in self._parameters.items():
+            tensors |= {f"{kind}/{name}": tensor for kind, tensor in self._optimizer.state.get(parameter, {}).items()}
+        save_file(tensors, folder / _STATE)
+
+    def restore(self, folder: Path) -> None:
+        for key, tensor in load_file(folder / _STATE).items():
+            kind, name = key.split("/")
+            tensor = tensor.to(self._vlm.device, copy=True)
+            if kind == "reference":
+                self._reference[name] = tensor
+            else:
+                self._optimizer.state[self._parameters[name]][kind] = tensor

@@ -1,0 +1,17 @@
+"""Losses for each token."""
+
+import torch
+from torch import Tensor
+
+
+def clipped_policy_loss(logprobs: Tensor, sampled: Tensor, advantages: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+    """PPO's clipped objective as a loss, and which tokens it clipped."""
+    ratio = (logprobs - sampled).clamp(-20, 20).exp()
+    free, bounded = ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages
+    return -torch.minimum(free, bounded), bounded < free
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """The non-negative estimate r - 1 - log r of KL(policy || reference), capped so that no one token rules an update."""
+    log_ratio = (reference - logprobs).clamp(-20, 20)
+    return (log_ratio.expm1() - log_ratio).clamp(max=10)

@@ -1,0 +1,1 @@
+"""Loading, encoding, the prefix tree, the forward passes and sampling."""

@@ -1,0 +1,130 @@
+"""Turns prompts and replies into token ids."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from tapwise.core import ConfigError, Screenshot
+from tapwise.core.types import Prompt
+from tapwise.models.folders import chat_template
+from tapwise.models.images import ImageReader
+
+_Outline = tuple[tuple[str, tuple[str | None, ...]], ...]  # a prompt with None for each image
+
+
+def image_key(screenshot: Screenshot) -> int:
+    return -1 - int(screenshot.digest[:15], 16)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A token sequence. An image's placeholders hold its negative key, so equal prefixes mean equal inputs."""
+
+    keys: np.ndarray  # [length]
+    positions: np.ndarray  # [3, length]: time, row and column for M-RoPE; all equal for text
+    images: tuple[Screenshot, ...]
+    next_position: int
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def extended(self, tokens: Sequence[int]) -> "Encoded":
+        end = self.next_position + len(tokens)
+        positions = np.concatenate([self.positions, _text_positions(self.next_position, end)], 1)
+        return Encoded(np.concatenate([self.keys, np.array(tokens, np.int64)]), positions, self.images, end)
+
+
+@lru_cache(4096)
+def _text_positions(start: int, end: int) -> np.ndarray:
+    return np.broadcast_to(np.arange(start, end), (3, end - start))
+
+
+class Encoder:
+    def __init__(self, folder: Path, model: Any, tile_pixels: int | None = None) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.images = ImageReader(folder, model.config, tile_pixels)
+        self.tokenizer.chat_template = chat_template(folder) or self.tokenizer.chat_template
+        if not self.tokenizer.chat_template:
+            raise ConfigError(f"{folder} has no chat template")
+        special = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        self._special = re.compile("|".join(map(re.escape, special.values())))
+        self._segments = lru_cache(4096)(self._tokenize)
+
+        # The template shows what comes between the prompt and a reply, and which token closes the reply.
+        question = {"role": "user", "content": [{"type": "text", "text": "?"}]}
+        answer = {"role": "assistant", "content": [{"type": "text", "text": "\0"}]}
+        before, _, after = self._render([question, answer], False).partition("\0")
+        lead = before.removeprefix(self._render([question], True))
+        self._lead = lead if lead.isspace() else ""
+        self.end_id: int = next((i for i in self._ids(after) if i in special), self.tokenizer.eos_token_id)
+        eos = model.generation_config.eos_token_id
+        # A sampled image or video token ends the reply too, so it is never fed back as if it stood for pixels.
+        media = [self.images.token_id, getattr(model.config, "video_token_id", None)]
+        self.stop_ids = frozenset([self.end_id, *(eos if isinstance(eos, list) else [eos]), *media]) - {None}
+
+    def _parts(self, prompt: Prompt) -> tuple[list[np.ndarray], tuple[Screenshot, ...]]:
+        outline = tuple((m.role, tuple(p if isinstance(p, str) else None for p in m.parts)) for m in prompt)
+        return self._segments(outline), tuple(p for m in prompt for p in m.parts if isinstance(p, Screenshot))
+
+    def length(self, prompt: Prompt) -> int:
+        """How many tokens `encode` would give, without decoding the screenshots."""
+        texts, images = self._parts(prompt)
+        return sum(map(len, texts)) + sum(len(self.images.layout(image).ids) for image in images)
+
+    def encode(self, prompt: Prompt) -> Encoded:
+        (first, *rest), images = self._parts(prompt)
+        keys, positions, at = [first], [_text_positions(0, len(first))], len(first)
+        for screenshot, text in zip(images, rest, strict=True):
+            image = self.images.layout(screenshot)
+            ids = np.array(image.ids)
+            keys += [np.where(ids == self.images.token_id, image_key(screenshot), ids), text]
+            if image.grid:
+                positions.append(np.indices((1, *image.grid)).reshape(3, -1) + at)
+                at += max(image.grid)
+            else:
+                positions.append(_text_positions(at, at + len(ids)))
+                at += len(ids)
+            positions.append(_text_positions(at, at + len(text)))
+            at += len(text)
+        return Encoded(np.concatenate(keys), np.concatenate(positions, 1), images, at)
+
+    def encode_reply(self, text: str) -> tuple[int, ...]:
+        return (*self._ids(self._lead + self._defused(text)), self.end_id)
+
+    def decode_reply(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens[:-1] if tokens[-1] in self.stop_ids else tokens)).strip()
+
+    def ids(self, keys: np.ndarray) -> np.ndarray:
+        return np.where(keys < 0, self.images.token_id, keys)
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def _defused(self, text: str) -> str:
+        """Users' text stays text: a zero-width space breaks up anything that spells a special token."""
+        return self._special.sub(
+            lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text.encode(errors="replace").decode()
+        )
+
+    def _render(self, messages: list[Any], generation_prompt: bool) -> str:
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=generation_prompt)
+
+    def _tokenize(self, outline: _Outline) -> list[np.ndarray]:
+        """The ids before, between and after the images."""
+        messages = [
+            {
+                "role": role,
+                "content": [
+                    {"type": "image"} if p is None else {"type": "text", "text": self._defused(p)} for p in parts
+                ],
+            }
+            for role, parts in outline
+        ]
+        marker = self.tokenizer.convert_ids_to_tokens(self.images.token_id)
+        return [np.array(self._ids(text), np.int64) for text in self._render(messages, True).split(marker)]

@@ -1,0 +1,77 @@
+"""Turns a screenshot into a model's placeholder tokens and pixel tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoImageProcessor, AutoProcessor
+
+from tapwise.core import ConfigError, Screenshot
+from tapwise.models.cache import SizedCache
+
+TILED = ("idefics3", "smolvlm")
+_CACHE_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    ids: list[int]  # what replaces the chat template's image token
+    grid: tuple[int, int] | None  # rows and columns of tokens, for models with M-RoPE
+
+
+class ImageReader:
+    """Qwen-VL and GLM use the image processor alone, since their full processors need torchvision for video."""
+
+    def __init__(self, folder: Path, config: Any, tile_pixels: int | None) -> None:
+        self.token_id: int = config.image_token_id
+        self.has_grid = hasattr(config.vision_config, "spatial_merge_size") and hasattr(config, "video_token_id")
+        self._tiled = config.model_type in TILED
+        # The PIL backend is always installed, so pixels do not depend on whether torchvision is.
+        self.processor = (AutoImageProcessor if self.has_grid else AutoProcessor).from_pretrained(folder, backend="pil")
+        self._layouts: dict[tuple[int, int], ImageLayout] = {}
+        self._cache: SizedCache[dict[str, Tensor]] = SizedCache(_CACHE_BYTES)
+        if tile_pixels:
+            self._use_one_tile(config, tile_pixels)
+
+    def _use_one_tile(self, config: Any, side: int) -> None:
+        if not self._tiled:
+            raise ConfigError("model.tile_pixels is for SmolVLM; shrink other models' images with dialect.max_pixels")
+        unit = config.vision_config.patch_size * config.scale_factor
+        if side % unit:
+            raise ConfigError(f"model.tile_pixels must be a multiple of {unit}, not {side}")
+        images = self.processor.image_processor
+        images.do_image_splitting = False
+        images.size, images.max_image_size = {"longest_edge": side}, {"longest_edge": side}
+        self.processor.image_seq_len = (side // unit) ** 2
+
+    def layout(self, screenshot: Screenshot) -> ImageLayout:
+        """Depends on the size alone, so most screenshots need no decoding for it."""
+        if screenshot.size not in self._layouts:
+            self._layouts[screenshot.size] = self._read(screenshot)[0]
+        return self._layouts[screenshot.size]
+
+    def tensors(self, screenshot: Screenshot) -> dict[str, Tensor]:
+        if (found := self._cache.get(screenshot.digest)) is None:
+            found = self._read(screenshot)[1]
+            self._cache.put(screenshot.digest, found, sum(tensor.nbytes for tensor in found.values()))
+        return found
+
+    def _read(self, screenshot: Screenshot) -> tuple[ImageLayout, dict[str, Tensor]]:
+        if self.has_grid:
+            tensors = dict(self.processor(images=[screenshot.image()], return_tensors="pt"))
+            rows, columns = (side // self.processor.merge_size for side in tensors["image_grid_thw"][0, 1:].tolist())
+            return ImageLayout([self.token_id] * (rows * columns), (rows, columns)), tensors
+        output = self.processor(
+            text=self.processor.image_token, images=[screenshot.image()], add_special_tokens=False, return_tensors="pt"
+        )
+        tensors = {name: value for name, value in output.items() if "pixel" in name or "image" in name}
+        return ImageLayout(output["input_ids"][0].tolist(), None), tensors
+
+    def batch(self, screenshots: Sequence[Screenshot], device: torch.device) -> dict[str, Tensor]:
+        """The model's image arguments for these screenshots, in order."""
+        inputs = [self.tensors(screenshot) for screenshot in screenshots]
+        names = inputs[0] if inputs else ()
+        return {name: torch.cat([one[name] for one in inputs], int(self._tiled)).to(device) for name in names}

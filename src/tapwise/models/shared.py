@@ -1,0 +1,138 @@
+"""The fast path: each distinct screenshot is encoded once and each distinct prefix is computed once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tapwise.core import Screenshot
+from tapwise.models import attention, tree
+from tapwise.models.attention import Blocks, KeyValueStore, pad
+from tapwise.models.cache import SizedCache
+from tapwise.models.encoder import Encoded, Encoder
+from tapwise.models.images import TILED
+from tapwise.models.sampler import Sampler, token_logprobs
+from tapwise.models.tree import Tree
+
+_FAMILIES = ("qwen2_5_vl", "qwen3_vl", "glm4v", *TILED)
+_FEATURE_BYTES = 512 << 20
+_TOWER_BYTES = 32 << 20  # of pixels in one call of the vision tower
+
+
+def obstacle(config: Any) -> str | None:
+    """Why a model cannot take the fast path, if it cannot."""
+    if config.model_type not in _FAMILIES:
+        return f"prefix sharing is not implemented for {config.model_type}"
+    if others := set(getattr(config.text_config, "layer_types", None) or ()) - {"full_attention"}:
+        return f"a tree mask cannot express its {', '.join(sorted(others))} layers"
+    return None
+
+
+class _PatchProjection(nn.Conv3d):
+    """A convolution whose kernel covers its whole input, run as the much faster matrix product that it equals."""
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
+
+
+class SharedPath(nn.Module):
+    def __init__(self, model: Any, encoder: Encoder, frozen_vision: bool) -> None:
+        super().__init__()
+        self.model, self._encoder, self._frozen = model, encoder, frozen_vision
+        self._features: SizedCache[Tensor] = SizedCache(_FEATURE_BYTES)
+        model.set_attn_implementation({"text_config": attention.NAME})
+        for name, module in model.named_modules():
+            if name.endswith("patch_embed.proj") and isinstance(module, nn.Conv3d):
+                module.__class__ = _PatchProjection
+
+    split = staticmethod(tree.split)
+
+    def forget(self) -> None:
+        self._features.clear()
+
+    def forward(self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float) -> Tensor:
+        """The log-probabilities of `targets`, end to end. A sequence is a prompt and all but the last of its targets."""
+        packed = Tree.of(sequences)
+        hidden = self._run_tree(packed, None)
+        nodes = np.concatenate([path[-len(tokens) :] for path, tokens in zip(packed.paths, targets, strict=True)])
+        distinct, rows = np.unique(nodes, return_inverse=True)
+        logits = self.model.lm_head(hidden.index_select(0, self._tensor(distinct)))
+        return token_logprobs(logits, self._tensor(rows), self._tensor(np.concatenate(targets)), temperature)
+
+    def sample(self, prompts: Sequence[Encoded], sampler: Sampler) -> None:
+        """Finished rows drop out, and rows that have sampled the same tokens stay one row."""
+        packed, store = Tree.of(prompts), KeyValueStore()
+        hidden, count = self._run_tree(packed, store), len(packed.keys)
+        leaves, first, branch = np.unique([path[-1] for path in packed.paths], return_index=True, return_inverse=True)
+        paths, real = pad([packed.paths[i] for i in first])
+        positions = np.array([prompts[i].next_position for i in first])
+        hidden, rows = hidden[self._tensor(leaves)], np.arange(len(prompts))
+        while True:
+            tokens, going = sampler.choose(self.model.lm_head(hidden), branch, rows)
+            if not going.any():
+                return
+            rows = rows[going]
+            pairs, branch = np.unique(branch[going] << 32 | tokens[going], return_inverse=True)
+            parents, tokens = pairs >> 32, pairs & 0xFFFFFFFF
+            paths = np.column_stack([paths[parents], np.arange(count, count + len(pairs))])
+            real = np.column_stack([real[parents], np.ones(len(pairs), bool)])
+            positions, count = positions[parents], count + len(pairs)
+            blocks = Blocks(self._tensor(paths), self._tensor(real)[:, None, None], store)
+            embeds = self.model.get_input_embeddings()(self._tensor(tokens))
+            hidden = self._decode(embeds, np.tile(positions, (3, 1)), blocks)
+            positions = positions + 1
+
+    def image_features(self, images: Sequence[Screenshot]) -> list[Tensor]:
+        """[tokens, levels, width] for each image. Levels after the first are Qwen3-VL's deep-stack features."""
+        found = {image: self._features.get(image.digest) for image in images}
+        batches: list[list[Screenshot]] = []
+        used = _TOWER_BYTES
+        for image in (image for image, features in found.items() if features is None):
+            if used >= _TOWER_BYTES:
+                batches, used = [*batches, []], 0
+            batches[-1].append(image)
+            used += self._encoder.images.tensors(image)["pixel_values"].nbytes
+        for batch in batches:
+            for image, features in zip(batch, self._run_tower(batch), strict=True):
+                found[image] = features
+                if self._frozen:
+                    self._features.put(image.digest, features.clone(), features.nbytes)
+        return [features for image in images if (features := found[image]) is not None]
+
+    def _run_tower(self, images: list[Screenshot]) -> Sequence[Tensor]:
+        reader = self._encoder.images
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._frozen):
+            output = self.model.model.get_image_features(**reader.batch(images, self.model.device), return_dict=True)
+            levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+            stacked = torch.stack([torch.cat(list(level)) for level in levels], 1)
+        return stacked.split([reader.layout(image).ids.count(reader.token_id) for image in images])
+
+    def _run_tree(self, packed: Tree, store: KeyValueStore | None) -> Tensor:
+        embeds = self.model.get_input_embeddings()(self._tensor(self._encoder.ids(packed.keys)))
+        extra = {}
+        if packed.images:
+            features = self.image_features(packed.images)
+            starts = np.cumsum([0, *map(len, features)])
+            visual = torch.cat(features).index_select(0, self._tensor(starts[packed.image_of] + packed.offset_in))
+            first, *deep = visual.to(embeds.dtype).unbind(1)
+            embeds = embeds.index_copy(0, self._tensor(np.flatnonzero(packed.keys < 0)), first)
+            if deep:
+                extra = {"visual_pos_masks": self._tensor(packed.keys < 0)[None], "deepstack_visual_embeds": deep}
+        return self._decode(embeds, packed.positions, Blocks.of(packed, self.model.device, store), **extra)
+
+    def _decode(self, embeds: Tensor, positions: np.ndarray, blocks: Blocks, **extra: Any) -> Tensor:
+        position_ids = self._tensor(positions)
+        output = self.model.get_decoder()(
+            inputs_embeds=embeds[None],
+            position_ids=position_ids[:, None] if self._encoder.images.has_grid else position_ids[:1],
+            attention_mask=blocks.mask,  # a ready 4-D mask stops the model from building a square one
+            use_cache=False,
+            blocks=blocks,
+            **extra,
+        )
+        return output.last_hidden_state[0]
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.model.device)

@@ -1,0 +1,140 @@
+"""A loaded vision-language model: scoring, sampling and saving."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tapwise.core import ConfigError
+from tapwise.core.types import Generation, Prompt
+from tapwise.models import folders
+from tapwise.models.encoder import Encoded, Encoder
+from tapwise.models.plain import PlainPath
+from tapwise.models.sampler import Sampler
+from tapwise.models.settings import ModelSettings
+from tapwise.models.shared import SharedPath, obstacle
+
+log = logging.getLogger(__name__)
+
+
+def _device(name: str) -> torch.device:
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(f"model.device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices")
+    return device
+
+
+class Vlm:
+    """Dropout is always off, so the sampler and the learner compute the same function."""
+
+    def __init__(self, settings: ModelSettings, seed: int = 0) -> None:
+        self.settings, self.device = settings, _device(settings.device)
+        self.folder = folders.find(settings.path)
+        self.model = folders.read(self.folder)
+        self.encoder = Encoder(self.folder, self.model, settings.tile_pixels)
+        self.version = 0
+        has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_bf16)
+        self._adapted = self._choose_trainable(seed)
+        self.model.to(self.device).eval()
+        if settings.activation_checkpointing:
+            self._checkpoint_activations()
+        reason = obstacle(self.model.config)
+        if settings.fast_path and reason:
+            log.warning("%s takes the plain path: %s", settings.path, reason)
+        self.path: SharedPath | PlainPath = PlainPath(self.model, self.encoder)
+        if settings.fast_path and not reason:
+            self.path = SharedPath(self.model, self.encoder, frozen_vision=not settings.train_vision)
+
+    def _choose_trainable(self, seed: int) -> Any:
+        """The vision tower is everything outside the decoder and the head, so its projector is frozen with it."""
+        model, settings = self.model, self.settings
+        trained = model.model if settings.train_vision else model.get_decoder()
+        model.requires_grad_(False)
+        if not settings.lora_rank:
+            trained.requires_grad_(True)
+            model.lm_head.requires_grad_(True)
+            return None
+        from peft import LoraConfig, get_peft_model
+
+        linear = {module for module in trained.modules() if isinstance(module, nn.Linear)}
+        targets = [name for name, module in model.named_modules() if module in linear]
+        alpha = settings.lora_alpha or 2 * settings.lora_rank
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            adapted = get_peft_model(model, LoraConfig(r=settings.lora_rank, lora_alpha=alpha, target_modules=targets))
+        adapted.active_peft_config.base_model_name_or_path = (
+            str(self.folder) if Path(settings.path).exists() else settings.path
+        )
+        return adapted
+
+    def _checkpoint_activations(self) -> None:
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.disable_input_require_grads()
+        for module in self.model.modules():
+            if type(module).__call__ is not nn.Module.__call__ and getattr(module, "gradient_checkpointing", False):
+                module.training = True  # a layer checkpoints only in training mode; its children stay without dropout
+
+    @property
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def runtime(self) -> dict[str, str]:
+        path = "fast path" if isinstance(self.path, SharedPath) else "plain path"
+        return {"device": str(self.device), "precision": "bf16" if self.bf16 else "fp32", "path": path}
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def logprobs(
+        self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float = 1
+    ) -> Tensor:
+        """One micro-batch's log-probabilities, end to end. A sequence is a prompt and all but the last of its targets."""
+        with self.autocast():
+            return self.path(sequences, targets, temperature)
+
+    @torch.no_grad()
+    def generate(self, prompts: Sequence[Prompt], seeds: Sequence[int], temperature: float) -> list[Generation | None]:
+        """A reply for each prompt, or None where the prompt is longer than `max_prompt_tokens`."""
+        settings = self.settings
+        encoded = {prompt: self.encoder.encode(prompt) for prompt in dict.fromkeys(prompts)}
+        kept = [
+            (i, one) for i, prompt in enumerate(prompts) if len(one := encoded[prompt]) <= settings.max_prompt_tokens
+        ]
+        results: list[Generation | None] = [None] * len(prompts)
+        for batch in self.path.split([one for _, one in kept], settings.sample_batch_tokens):
+            rows = [kept[j][0] for j in batch]
+            sampler = Sampler([seeds[i] for i in rows], temperature, settings.max_reply_tokens, self.encoder.stop_ids)
+            with self.autocast():
+                self.path.sample([kept[j][1] for j in batch], sampler)
+            for i, tokens, logprobs in zip(rows, sampler.tokens, sampler.logprobs, strict=True):
+                results[i] = Generation(prompts[i], tuple(tokens), tuple(logprobs), self.version)
+        return results
+
+    def save(self, folder: Path) -> None:
+        """Write a folder that `Vlm` can load. Under LoRA it holds the adapter and names the base model."""
+        if self._adapted:
+            self._adapted.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            self.model.save_pretrained(folder)
+        folders.copy_companions(self.folder, folder)
+        if self.settings.tile_pixels:
+            (folder / "preprocessor_config.json").unlink(missing_ok=True)
+            self.encoder.images.processor.to_json_file(folder / "processor_config.json")
+
+    def restore(self, folder: Path) -> None:
+        """Take back the weights that `save` wrote."""
+        if self._adapted:
+            folders.read_adapter(self._adapted, folder)
+        else:
+            self.model.load_state_dict(folders.read(folder).state_dict())
+
+    def fold_adapter(self) -> None:
+        """Fold LoRA into the base weights for good, so that `save` writes a plain model."""
+        if self._adapted:
+            self._adapted.merge_and_unload()
+            self._adapted = None

@@ -1,0 +1,19 @@
+"""Whatever chooses actions: a local model or a script."""
+
+from tapwise.dialects import DialectSettings, make_dialect
+from tapwise.models.settings import ModelSettings
+from tapwise.policies.base import Policy
+from tapwise.policies.scripted import SCRIPTS, ScriptedPolicy
+
+__all__ = ["load_policy"]
+
+
+def load_policy(name: str, temperature: float = 0) -> Policy:
+    """`expert`, `random`, `noop`, or a model: `pocket`, a folder or a hub id, with the settings it was trained with."""
+    if name in SCRIPTS:
+        return ScriptedPolicy(name)
+    from tapwise.models.vlm import Vlm
+    from tapwise.policies.local import LocalPolicy
+
+    vlm = Vlm(ModelSettings(path=name))
+    return LocalPolicy(vlm, make_dialect(DialectSettings.load(vlm.folder)), temperature)

@@ -1,0 +1,1 @@
+"""The simulated phone: apps, widgets, rendering and task suites."""
