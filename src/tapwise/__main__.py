@@ -1,0 +1,3 @@
+from tapwise.cli import main
+
+main()

@@ -1,0 +1,136 @@
+"""The training loop that every stage runs in: updates, guards, validation and checkpoints."""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tapwise.core import TrainingStoppedError
+from tapwise.core.progress import progress_bar
+from tapwise.core.seeds import Split, draw_tasks
+from tapwise.evaluation.live import play
+from tapwise.learner.learner import Learner
+from tapwise.policies.local import LocalPolicy
+from tapwise.training.metrics import MetricsLog
+from tapwise.training.reason import ReasonStage
+from tapwise.training.rl import RlStage
+from tapwise.training.run_folder import EVALUATION, RunFolder, State
+from tapwise.training.sft import SftStage
+from tapwise.training.stage import Context, Stage
+
+log = logging.getLogger(__name__)
+
+STAGES: dict[str, Callable[[Context], Stage]] = {"sft": SftStage, "reason": ReasonStage, "rl": RlStage}
+MAX_BAD_UPDATES = 3
+_LOG_SECONDS = 30
+
+
+class Loop:
+    def __init__(self, context: Context, folder: RunFolder, state: State, metrics: MetricsLog) -> None:
+        self._context, self._folder, self._state, self._metrics = context, folder, state, metrics
+        self._clock = self._logged = time.monotonic()
+
+    def run(self, resume_from: Path | None) -> None:
+        state, names = self._state, self._context.recipe.stages
+        if resume_from is None:
+            self._test("base")
+        for index in range(state.stage, len(names)):
+            state.stage = index
+            self._run_stage(names[index], resume_from)
+            self._test(names[index])
+            resume_from = None
+
+    def _run_stage(self, name: str, resume_from: Path | None) -> None:
+        state, vlm = self._state, self._context.vlm
+        stage = STAGES[name](self._context)
+        learner = Learner(vlm, stage.objective)
+        if resume_from:
+            vlm.restore(resume_from)
+            vlm.version = state.version
+            learner.restore(resume_from)
+            stage.restore(state.stage_state, resume_from)
+            vlm.path.forget()
+        else:
+            state.update = state.bad_updates = 0
+            self._checkpoint(name, stage, learner)
+        with progress_bar(name, stage.total) as bar:
+            while not stage.finished(state.update):
+                metrics = self._update(name, stage, learner)
+                self._finish_update(name, stage, learner, metrics)
+                note = ", ".join(f"{key} {metrics[key]:.3f}" for key in ("success", "loss") if key in metrics)
+                bar.show(state.update, stage.total, note)
+                if time.monotonic() - self._logged > _LOG_SECONDS:
+                    self._logged = time.monotonic()
+                    log.info("%s: update %d of %d: %s", name, state.update, stage.total, note)
+        if name in state.best:
+            vlm.restore(self._folder.checkpoints / state.best[name]["checkpoint"])
+
+    def _update(self, name: str, stage: Stage, learner: Learner) -> dict[str, float]:
+        state, started = self._state, time.monotonic()
+        batch = stage.batch(state.update)
+        collected = time.monotonic()
+        metrics = batch.metrics | learner.update(batch.samples, batch.lr)
+        metrics |= {"collect_seconds": collected - started, "learn_seconds": time.monotonic() - collected}
+        state.update += 1
+        state.bad_updates = state.bad_updates + 1 if metrics["skipped"] else 0
+        cause, limit = None, self._context.recipe.rl.max_kl
+        if state.bad_updates >= MAX_BAD_UPDATES:
+            cause = f"the gradient was not finite {MAX_BAD_UPDATES} times running. Try a lower {name}.lr, or fp32"
+        elif metrics.get("kl", 0) > limit:
+            cause = f"the KL to the reference ran away to {metrics['kl']:.3g}, past rl.max_kl = {limit}. Lower rl.lr"
+        if cause:
+            self._metrics.write(name, state.update, metrics)
+            raise TrainingStoppedError(f"{name} update {state.update}: {cause}")
+        if metrics["skipped"]:
+            log.warning("%s: update %d was skipped: its gradient is not finite", name, state.update)
+        return metrics
+
+    def _finish_update(self, name: str, stage: Stage, learner: Learner, metrics: dict[str, float]) -> None:
+        state, settings, last = self._state, stage.settings, stage.finished(self._state.update)
+        save = last or (state.update % settings.checkpoint_every == 0 and not state.bad_updates)
+        if settings.validate_every and (last or state.update % settings.validate_every == 0):
+            success = metrics["validation"] = self._play("validation", name)["success"]
+            log.info("%s: update %d: validation success %.3f", name, state.update, success)
+            if success >= state.best.get(name, {}).get("validation", 0):
+                state.best[name] = {
+                    "checkpoint": self._checkpoint_name(name),
+                    "update": state.update,
+                    "validation": success,
+                }
+                save = True
+        self._metrics.write(name, state.update, metrics)
+        if save:
+            self._checkpoint(name, stage, learner)
+
+    def _play(self, split: Split, name: str) -> dict[str, Any]:
+        context, settings, is_test = self._context, self._context.recipe.eval, split == "test"
+        count = settings.episodes if is_test else settings.validation_episodes
+        tasks = draw_tasks(context.pool.budgets, split, count, context.recipe.seed)
+        policy, path = LocalPolicy(context.vlm, context.dialect), context.out / EVALUATION if is_test else None
+        return play(context.pool, policy, tasks, f"{name}: {split}", path, stage=name)
+
+    def _test(self, name: str) -> None:
+        state, scores = self._state, self._play("test", name)
+        self._tick()
+        state.results.append({"name": name, **scores, "seconds": state.seconds, "best": state.best.get(name)})
+        state.seconds = 0.0
+        log.info("%s: success %.3f on %d unseen instances", name, scores["success"], scores["episodes"])
+
+    def _tick(self) -> None:
+        self._state.seconds -= self._clock - (now := time.monotonic())
+        self._clock = now
+
+    def _checkpoint_name(self, name: str) -> str:
+        return f"{self._state.stage + 1}-{name}-{self._state.update:07}"
+
+    def _checkpoint(self, name: str, stage: Stage, learner: Learner) -> None:
+        state, context = self._state, self._context
+        self._tick()
+        with self._folder.checkpoint(self._checkpoint_name(name), state, context.recipe.keep_checkpoints) as folder:
+            context.vlm.save(folder)
+            context.dialect.settings.save(folder)
+            learner.save(folder)
+            state.version, state.stage_state = context.vlm.version, stage.save(folder)
+        # The last bits of cached features depend on what they were batched with, and a resumed run starts with none.
+        context.vlm.path.forget()

@@ -1,0 +1,116 @@
+"""Reasoning SFT: bootstrap from a teacher, fine-tune, then refine on the model's own best samples."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tapwise.core import Reply, TrainingStoppedError
+from tapwise.core.progress import progress_bar
+from tapwise.core.seeds import derive_seed
+from tapwise.core.types import Turn
+from tapwise.data.match import match_score
+from tapwise.learner.learner import Objective
+from tapwise.policies import load_policy
+from tapwise.policies.base import Policy
+from tapwise.policies.local import LocalPolicy
+from tapwise.training.dataset import Example
+from tapwise.training.sft import Schedule, supervised
+from tapwise.training.stage import Batch, Context
+
+log = logging.getLogger(__name__)
+
+_CHUNK = 32  # steps sampled in one call
+
+
+class ReasonStage:
+    """Kept replies accumulate, and each round goes on from the last one's weights."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self.settings = context, context.recipe.reason
+        self.objective = Objective(self.settings.grad_clip, self.settings.weight_decay)
+        self._kept: list[tuple[int, tuple[int, ...]]] = []  # an example's number, and a reply's tokens
+        self._round = -1  # 0 is the bootstrap
+        self._start = self.total = 0  # the updates at which this round starts and ends
+
+    def finished(self, update: int) -> bool:
+        return update >= self.total and self._round == self.settings.rounds
+
+    def batch(self, update: int) -> Batch:
+        context, metrics = self._context, {}
+        if update >= self.total:
+            self._round, self._start = self._round + 1, update
+            found = list(self._refine() if self._round else self._bootstrap())
+            self._kept = list(dict.fromkeys(self._kept + found))
+            covered = len({row for row, _ in found}) / len(context.examples)
+            metrics = {"round": self._round, "matched": covered, "replies": len(self._kept)}
+            log.info(
+                "reason: round %d matched %.0f%% of the steps; %d replies", self._round, 100 * covered, len(self._kept)
+            )
+            if not self._kept:
+                raise TrainingStoppedError(
+                    f"the teacher {self.settings.teacher!r} never gave a reason and the recorded action"
+                )
+            self._plan()
+        chosen = [self._kept[i] for i in self._schedule.rows(update - self._start)]
+        samples = supervised([(context.examples[row].prompt(context.dialect), tokens) for row, tokens in chosen])
+        return Batch(samples, self._schedule.lr(update - self._start), metrics)
+
+    def _plan(self) -> None:
+        weights = [self._context.examples[row].weight for row, _ in self._kept]
+        epochs = self.settings.round_epochs if self._round else self.settings.epochs
+        self._schedule = Schedule(
+            weights, epochs, self.settings, derive_seed(self._context.recipe.seed, "reason", self._round)
+        )
+        self.total = self._start + self._schedule.total
+
+    def _bootstrap(self) -> Iterator[tuple[int, tuple[int, ...]]]:
+        """Every matching reply of the teacher, rewritten in the student's dialect."""
+        context = self._context
+        for row, matches in self._matches(load_policy(self.settings.teacher, self.settings.temperature)):
+            for _, reply in matches:
+                assert reply.action
+                text = context.dialect.write(
+                    reply.action, reply.thought, context.examples[row].step.observation.screenshot.size
+                )
+                if len(tokens := context.vlm.encoder.encode_reply(text)) <= context.recipe.model.max_reply_tokens:
+                    yield row, tokens
+
+    def _refine(self) -> Iterator[tuple[int, tuple[int, ...]]]:
+        """For each step, the model's closest matching reply; of equally close ones, the likeliest."""
+        for row, matches in self._matches(
+            LocalPolicy(self._context.vlm, self._context.dialect, self.settings.temperature)
+        ):
+            if ranked := [(score, fmean(g.logprobs), g.tokens) for score, reply in matches if (g := reply.generation)]:
+                yield row, max(ranked)[2]
+
+    def _matches(self, policy: Policy) -> Iterator[tuple[int, list[tuple[float, Reply]]]]:
+        """Each step's sampled replies that give a reason and match the recorded action."""
+        examples, count = self._context.examples, self.settings.samples
+        with progress_bar("reason: sampling", len(examples)) as bar:
+            for start in range(0, len(examples), _CHUNK):
+                rows = range(start, min(start + _CHUNK, len(examples)))
+                turns = [self._turn(examples[row], row, i) for row in rows for i in range(count)]
+                replies = self._context.pool.runner.run(policy.act(turns))
+                for i, row in enumerate(rows):
+                    own = replies[i * count : (i + 1) * count]
+                    scored = [
+                        (match_score(r.action, examples[row].step), r) for r in own if r and r.action and r.thought
+                    ]
+                    yield row, [(score, reply) for score, reply in scored if score]
+                    bar.advance()
+
+    def _turn(self, example: Example, row: int, sample: int) -> Turn:
+        """On a recorded step, the expert is whoever was recorded."""
+        seed = derive_seed(self._context.recipe.seed, "reason", self._round, row, sample)
+        return Turn(example.step.observation, example.history, seed, lambda: example.step.reply)
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return {"round": self._round, "start": self._start, "kept": self._kept}
+
+    def restore(self, state: dict[str, Any], folder: Path) -> None:
+        self._round, self._start = state["round"], state["start"]
+        self._kept = [(row, tuple(tokens)) for row, tokens in state["kept"]]
+        if self._kept:
+            self._plan()

@@ -1,0 +1,133 @@
+"""Recipes: every setting of a run, validated before any work starts."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tapwise.algorithms.credit import Spa
+from tapwise.core import ConfigError
+from tapwise.core.settings import Settings, assign, suggest
+from tapwise.dialects import DialectSettings, make_dialect
+from tapwise.envs.settings import EnvSettings
+from tapwise.models.settings import ModelSettings
+
+BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+MAX_BYTES = 1 << 20
+
+
+class DataFile(Settings):
+    path: str
+    weight: float = Field(1.0, gt=0, le=1000)  # how many times an epoch each of its steps is seen
+    image_root: str | None = None
+    include_failed: bool = False
+
+
+class DataSettings(Settings):
+    demonstrations: int = Field(0, ge=0)  # episodes to record from the environment's expert
+    files: list[DataFile] = Field(default_factory=list)
+
+
+class EvalSettings(Settings):
+    episodes: int = Field(300, ge=1, le=10**6)  # of the test split, after each stage
+    validation_episodes: int = Field(60, ge=1, le=10**6)
+    held_out: list[str] = Field(default_factory=list)  # episode files that training data must not overlap
+
+
+class StageSettings(Settings):
+    lr: float = Field(1e-6, gt=0)
+    weight_decay: float = Field(0.0, ge=0)
+    grad_clip: float = Field(1.0, gt=0)
+    validate_every: int = Field(50, ge=0)  # 0: never; the stage then ends with its last weights
+    checkpoint_every: int = Field(50, ge=1)
+
+
+class SftSettings(StageSettings):
+    lr: float = Field(1e-5, gt=0)  # falls to a tenth on a cosine
+    epochs: int = Field(2, ge=1)
+    batch_size: int = Field(32, ge=1)  # steps
+
+
+class ReasonSettings(SftSettings):
+    teacher: str = "expert"
+    samples: int = Field(4, ge=1)  # for each step, from the teacher and in each round
+    temperature: float = Field(1.0, ge=0)
+    rounds: int = Field(1, ge=0)
+    round_epochs: int = Field(1, ge=1)
+
+
+class RlSettings(StageSettings):
+    validate_every: int = Field(10, ge=0)
+    checkpoint_every: int = Field(10, ge=1)
+    updates: int = Field(100, ge=1)
+    tasks: int = Field(2000, ge=1, le=10**7)  # instances in the pool
+    groups: int = Field(16, ge=1)  # for each update
+    group_size: int = Field(16, ge=2)
+    temperature: float = Field(1.0, gt=0)
+    clip: float = Field(0.2, gt=0)
+    kl: float = Field(0.001, ge=0)
+    max_kl: float = Field(2.0, gt=0)  # for a token, on average
+    skip_flat_groups: bool = False  # saves their compute, and loses only their KL term
+    spa: Spa | bool = "paper"
+    spa_alpha: float = Field(1.0, gt=0, le=1)
+    replay: bool = True
+    replay_size: int = Field(256, ge=1)
+    replay_kappa: float = Field(0.25, gt=0, le=1)
+    replay_gamma: float = Field(1.0, gt=0, le=1)
+    prune_negatives: bool = True
+    negatives_per_positive: float = Field(2.0, ge=0)
+    fcf: bool = True
+    fcf_history: str | None = None  # an earlier run's RL checkpoint
+    save_episodes_every: int = Field(1, ge=0)  # updates; 0: never
+
+
+class Recipe(Settings):
+    format_version: Literal[1] = 1
+    seed: int = 0
+    stages: list[Literal["sft", "reason", "rl"]] = Field(["sft", "reason", "rl"], min_length=1)
+    keep_checkpoints: int = Field(3, ge=1)  # the latest ones, besides each stage's best
+    model: ModelSettings = ModelSettings()
+    dialect: DialectSettings = DialectSettings()  # keys left out keep the values that the model records
+    env: EnvSettings = EnvSettings()
+    data: DataSettings = DataSettings()
+    eval: EvalSettings = EvalSettings()
+    sft: SftSettings = SftSettings()
+    reason: ReasonSettings = ReasonSettings()
+    rl: RlSettings = RlSettings()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(set(self.stages)) < len(self.stages):
+            raise ValueError(f"stages names a stage twice: {self.stages}")
+        if {"sft", "reason"} & set(self.stages) and not (self.data.demonstrations or self.data.files):
+            raise ValueError(f"stages {self.stages} need episodes: set data.demonstrations or data.files")
+        make_dialect(self.dialect)
+        return self
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted key."""
+        return dict(_flatten(self.model_dump(mode="json")))
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Read a TOML file or a built-in recipe, and set the dotted keys of `overrides`."""
+    path = Path(name) if Path(name).is_file() else BUILT_IN.get(str(name).lower())
+    if path is None:
+        raise ConfigError(f"{str(name)!r} is no file and no built-in recipe, {suggest(str(name), BUILT_IN)}")
+    if path.stat().st_size > MAX_BYTES:
+        raise ConfigError(f"{path} is larger than a recipe may be ({MAX_BYTES:,} bytes)")
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    assign(table, overrides or {})
+    return Recipe.parse(table, str(name))

@@ -1,0 +1,90 @@
+"""The pictures that end a run."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from PIL import Image, ImageDraw
+
+from tapwise.core import Episode
+from tapwise.data import read_episodes
+from tapwise.sim.draw import text_font
+from tapwise.training.metrics import read_metrics
+from tapwise.training.run_folder import EVALUATION
+
+CURVE, GIF = "learning_curve.png", "before_after.gif"
+_HEIGHT, _MARGIN, _TOP, _BOTTOM = 512, 24, 76, 64
+_BLUE, _GREEN, _RED = "#3f5fd0", "#2e8b4f", "#d03f3f"
+
+
+def draw_report(out: Path, results: list[dict[str, Any]]) -> None:
+    _curve(results, read_metrics(out)).savefig(out / CURVE, dpi=110)
+    episodes, count = read_episodes(out / EVALUATION), results[-1]["episodes"] + results[-1]["env_errors"]
+    pairs = [
+        (a, b) for a, b in zip(episodes[-2 * count : -count], episodes[-count:], strict=True) if a.steps and b.steps
+    ]
+    if pairs:
+        pair = max(
+            pairs, key=lambda pair: (pair[1].success - pair[0].success, len(pair[0].steps) > 2, len(pair[1].steps))
+        )
+        names = [f"before {results[-1]['name']}", f"after {results[-1]['name']}"]
+        frames = [_frame(pair, names, i) for i in range(max(len(episode.steps) for episode in pair) + 1)]
+        durations = [900] * (len(frames) - 1) + [2500]
+        frames[0].save(out / GIF, save_all=True, append_images=frames[1:], duration=durations, loop=0)
+
+
+def _curve(results: list[dict[str, Any]], rows: list[dict[str, Any]]) -> Figure:
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    bars, curve = figure.subplots(1, 2, width_ratios=[2, 3])
+    errors = [[abs(r["interval"][side] - r["success"]) for r in results] for side in (0, 1)]
+    drawn = bars.bar([r["name"] for r in results], [r["success"] for r in results], yerr=errors, color=_BLUE, capsize=4)
+    bars.bar_label(drawn, fmt="%.2f", padding=2)
+    bars.set(title="Success on unseen instances (95% interval)", ylim=(0, 1.08))
+    name = "rl" if any(r["name"] == "rl" for r in results) else results[-1]["name"]
+    series = [("success", "training rollouts", "-", "#a9b6e8") if name == "rl" else ("loss", "loss", "-", "#a9b6e8")]
+    for key, label, style, color in [*series, ("validation", "validation success", "o-", _BLUE)]:
+        if points := [(row["update"], row[key]) for row in rows if row["stage"] == name and row.get(key) is not None]:
+            curve.plot(*zip(*points, strict=True), style, color=color, label=label)
+    curve.set(title=f"Stage {name}", xlabel="update", ylim=(0, 1.08 if name == "rl" else None))
+    curve.legend(frameon=False)
+    for axes in (bars, curve):
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _frame(pair: tuple[Episode, Episode], names: list[str], index: int) -> Image.Image:
+    first = pair[1].steps[0].observation.screenshot.size
+    width = round(_HEIGHT * first[0] / first[1])
+    frame = Image.new("RGB", (2 * width + 3 * _MARGIN, _TOP + _HEIGHT + _BOTTOM), "white")
+    pen = ImageDraw.Draw(frame)
+
+    def write(text: str, x: float, y: int, size: int, room: int, color: str = "black") -> None:
+        text, font = " ".join(text[:200].split()), text_font(size)
+        while font.getlength(text) > room:
+            text = text[:-2] + "…"
+        pen.text((x, y), text, color, font, anchor="mm")
+
+    write(pair[1].goal, frame.width / 2, 24, 18, frame.width - _MARGIN)
+    for side, (episode, name) in enumerate(zip(pair, names, strict=True)):
+        left, step = _MARGIN + side * (width + _MARGIN), episode.steps[min(index, len(episode.steps) - 1)]
+        screenshot, action, middle = step.observation.screenshot, step.reply.action, left + width / 2
+        frame.paste(screenshot.image().resize((width, _HEIGHT), Image.Resampling.LANCZOS), (left, _TOP))
+        pen.rounded_rectangle((left - 4, _TOP - 4, left + width + 3, _TOP + _HEIGHT + 3), 8, outline="#222222", width=4)
+        write(name, middle, _TOP - 20, 16, width, "#555555")
+        if index >= len(episode.steps):
+            verdict, color = ("success", _GREEN) if episode.success else ("failure", _RED)
+            write(verdict, middle, _TOP + _HEIGHT + 32, 22, width, color)
+            continue
+        scale = _HEIGHT / screenshot.size[1]
+        points = [(left + x * scale, _TOP + y * scale) for x, y in (action.points if action else [])]
+        if points:
+            pen.line(points, _RED, 5)
+            pen.circle(points[-1], 14, outline=_RED, width=5)
+        label = (
+            " ".join(filter(None, [action.name, action.text, action.button, action.status]))
+            if action
+            else "invalid reply"
+        )
+        write(step.reply.thought, middle, _TOP + _HEIGHT + 22, 15, width, "#555555")
+        write(label, middle, _TOP + _HEIGHT + 44, 16, width)
+    return frame

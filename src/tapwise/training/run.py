@@ -1,0 +1,78 @@
+"""A training run from recipe to report."""
+
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from tapwise.core import CheckpointError, TrainingStoppedError
+from tapwise.core.files import write_json
+from tapwise.evaluation.scores import versions
+from tapwise.rollout.pool import Pool
+from tapwise.training.prepare import load_context, load_files, record_demonstrations
+from tapwise.training.dataset import fingerprint
+from tapwise.training.recipe import Recipe, load_recipe
+from tapwise.training.run_folder import FORMAT_VERSION, SUMMARY, RunFolder, State, read_state
+
+log = logging.getLogger(__name__)
+
+
+def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Run a TOML file or a built-in recipe in `out`, or resume it there, and return its summary.
+
+    `overrides` maps dotted keys, such as `rl.updates`, to values.
+    """
+    plan, folder = load_recipe(recipe, overrides), RunFolder(Path(out))
+    with Pool(plan.env) as pool, folder.locked():
+        try:
+            return _train(plan, folder, pool)
+        except TrainingStoppedError as error:
+            kept = "".join(f"\nThe last good checkpoint is {path}" for path in folder.saved()[-1:])
+            raise TrainingStoppedError(f"training stopped: {error}{kept}") from None
+
+
+def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
+    examples = load_files(recipe, pool)
+    settings = recipe.flat() | {
+        "dialect": sorted(recipe.dialect.model_fields_set),
+        "data.contents": fingerprint(examples),
+    }
+    changed = folder.changes(settings)
+    if (folder.path / SUMMARY).exists() and "rl.updates" not in changed:
+        log.info("%s is already finished", folder.path)
+        return json.loads((folder.path / SUMMARY).read_bytes())
+    latest = next(reversed(folder.saved()), None)
+    state = read_state(latest) if latest else State()
+    if "rl.updates" in changed and "rl" in recipe.stages[: state.stage]:
+        raise CheckpointError(f"rl.updates cannot change: {folder.path} has gone on to a later stage")
+    if "rl.updates" in changed and recipe.stages[state.stage] == "rl" and recipe.rl.updates < state.update:
+        raise CheckpointError(f"rl.updates cannot fall to {recipe.rl.updates}: {folder.path} has made {state.update}")
+
+    # Imported here, so that a refusal does not wait for torch.
+    from tapwise.training.export import export
+    from tapwise.training.loop import Loop
+    from tapwise.training.metrics import MetricsLog
+    from tapwise.training.report import draw_report
+
+    context = load_context(recipe, pool, examples, folder.path)
+    changes = folder.begin(settings, state)
+    record_demonstrations(context)
+    if latest:
+        log.info("resuming from %s", latest)
+    with closing(MetricsLog(folder.path)) as metrics:
+        Loop(context, folder, state, metrics).run(latest)
+    export(context)
+    draw_report(folder.path, state.results)
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "stages": state.results,
+        "recipe": recipe.model_dump(mode="json") | {"dialect": context.dialect.settings.model_dump()},
+        "step_limits": pool.budgets,
+        "runtime": context.vlm.runtime(),
+        "changes": changes,
+        "versions": versions(),
+    }
+    write_json(folder.path / SUMMARY, summary)
+    return json.loads(json.dumps(summary))

@@ -1,0 +1,132 @@
+"""A run's folder: its lock, its recipe, its checkpoints and its logs."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tapwise.core import CheckpointError
+from tapwise.core.files import PARTIAL, atomic, remove, write_json
+
+FORMAT_VERSION = 1
+EPISODES, EVALUATION, METRICS, SUMMARY = "episodes.jsonl", "evaluation.jsonl", "metrics.jsonl", "summary.json"
+CHANGEABLE = (
+    "model.micro_batch_tokens",
+    "model.sample_batch_tokens",
+    "model.device",
+    "env.devices",
+    "env.addresses",
+    "rl.updates",
+)
+_RUN, _STATE, _LOCK = "run.json", "state.json", ".lock"
+
+
+@dataclass
+class State:
+    """Where a run stands. A checkpoint holds this beside the tensors."""
+
+    stage: int = 0
+    update: int = 0  # within the stage
+    version: int = 0  # of the weights
+    bad_updates: int = 0  # in a row
+    seconds: float = 0.0  # within the stage
+    best: dict[str, Any] = field(default_factory=dict)  # by stage: checkpoint, update and validation success
+    results: list[dict[str, Any]] = field(default_factory=list)
+    stage_state: dict[str, Any] = field(default_factory=dict)
+    log_sizes: dict[str, int] = field(default_factory=dict)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        if content.pop("format_version") > FORMAT_VERSION:
+            raise CheckpointError(f"{path} was written by a newer tapwise")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
+    return content
+
+
+def read_state(checkpoint: Path) -> State:
+    content = _read(checkpoint / _STATE)
+    for name, size in content.pop("files").items():
+        if not (path := checkpoint / name).is_file() or path.stat().st_size != size:
+            raise CheckpointError(f"{path} is missing or cut short; remove {checkpoint} to resume from the one before")
+    return State(**content)
+
+
+def failure_history(checkpoint: str) -> dict[str, Any]:
+    if "curriculum" not in (state := read_state(Path(checkpoint).expanduser()).stage_state):
+        raise CheckpointError(f"rl.fcf_history: {checkpoint} is not a checkpoint of an RL stage")
+    return state["curriculum"]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.checkpoints = path, path / "checkpoints"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock however the process ends."""
+        path = self.path
+        is_new = not path.exists() or (path.is_dir() and {p.name for p in path.iterdir()} <= {_LOCK, _RUN + PARTIAL})
+        if not is_new and not (path / _RUN).is_file():
+            raise CheckpointError(f"{path} is neither empty nor a training run; choose another folder")
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(path / _LOCK).acquire(timeout=0)
+        except Timeout:
+            raise CheckpointError(f"another process is training in {path}") from None
+        with lock:
+            yield
+
+    def changes(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """How these settings differ from the run's. Refuses differences that would make it another run."""
+        if not (self.path / _RUN).exists():
+            return {}
+        old = _read(self.path / _RUN)["settings"]
+        changed = {
+            key: [old.get(key), settings.get(key)] for key in old | settings if old.get(key) != settings.get(key)
+        }
+        if refused := [f"  {key}: {was!r} -> {now!r}" for key, (was, now) in changed.items() if key not in CHANGEABLE]:
+            advice = f"Only {', '.join(CHANGEABLE)} may change. Use another --out; model.path may name a checkpoint."
+            raise CheckpointError("\n".join([f"{self.path} holds a run with other settings:", *refused, advice]))
+        return changed
+
+    def begin(self, settings: dict[str, Any], state: State) -> list[dict[str, Any]]:
+        """Record the settings, and forget whatever happened after `state`. Returns every change ever accepted."""
+        history = _read(self.path / _RUN)["changes"] if (self.path / _RUN).exists() else []
+        if changed := self.changes(settings):
+            history.append({"stage": settings["stages"][state.stage], "update": state.update, "settings": changed})
+        (self.path / SUMMARY).unlink(missing_ok=True)
+        write_json(self.path / _RUN, {"format_version": FORMAT_VERSION, "settings": settings, "changes": history})
+        for name in (EPISODES, EVALUATION, METRICS):
+            (log := self.path / name).touch()
+            os.truncate(log, min(log.stat().st_size, state.log_sizes.get(name, 0)))
+        for leftover in self.checkpoints.glob(f"*{PARTIAL}"):
+            remove(leftover)
+        return history
+
+    def saved(self) -> list[Path]:
+        """The complete checkpoints, oldest first."""
+        return sorted(path for path in self.checkpoints.glob("[0-9]-*-[0-9]*") if path.suffix != PARTIAL)
+
+    @contextmanager
+    def checkpoint(self, name: str, state: State, keep: int) -> Iterator[Path]:
+        """Yields a folder to fill. It appears whole or not at all, and only then are old ones removed."""
+        with atomic(self.checkpoints / name) as folder:
+            folder.mkdir(parents=True)
+            yield folder
+            state.log_sizes = {log: (self.path / log).stat().st_size for log in (EPISODES, EVALUATION, METRICS)}
+            files = {p.relative_to(folder).as_posix(): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
+            (folder / _STATE).write_text(
+                json.dumps({"format_version": FORMAT_VERSION, "files": files, **asdict(state)})
+            )
+        wanted = {best["checkpoint"] for best in state.best.values()}
+        for old in self.saved()[:-keep]:
+            if old.name not in wanted:
+                remove(old.rename(old.with_name(old.name + PARTIAL)))
