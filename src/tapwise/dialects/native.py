@@ -59,7 +59,9 @@ class NativeDialect(Dialect):
         thought, _, last = bare.removeprefix("<think>").rpartition("\n")
         try:
             return Reply(self._action(last.strip(), size), thought.strip(), text)
-        except (ValueError, RecursionError) as error:
+        except (json.JSONDecodeError, RecursionError):
+            return Reply(None, text=text, error="the action's arguments are not numbers and quoted strings")
+        except ValueError as error:
             return Reply(None, text=text, error=str(error))
 
     def _action(self, line: str, size: tuple[int, int]) -> Action:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tapwise.core import ConfigError
 from tapwise.core.types import Generation, Prompt
@@ -73,10 +74,10 @@ class Vlm:
         return adapted
 
     def _checkpoint_activations(self) -> None:
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.activation_checkpointing_enable({"use_reentrant": False})
         self.model.disable_input_require_grads()
         for module in self.model.modules():
-            if type(module).__call__ is not nn.Module.__call__ and getattr(module, "gradient_checkpointing", False):
+            if isinstance(module, GradientCheckpointingLayer):
                 module.training = True  # a layer checkpoints only in training mode; its children stay without dropout
 
     @property

@@ -50,7 +50,7 @@ def _tokenizer(labels: Iterable[str]) -> PreTrainedTokenizerFast:
 def write_blank(folder: Path, labels: Iterable[str], seed: int) -> None:
     tokenizer = _tokenizer(labels)
     end, start_id, end_id, image_id, video_id = tokenizer.convert_tokens_to_ids(_SPECIAL[:5])
-    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
     config = Qwen3VLConfig(
         text_config={
             "vocab_size": len(tokenizer),
@@ -85,6 +85,10 @@ def write_blank(folder: Path, labels: Iterable[str], seed: int) -> None:
     # Where a patch lies must be as loud as what it shows, and a word as loud as a patch.
     torch.nn.init.normal_(model.model.visual.pos_embed.weight, std=0.5)
     torch.nn.init.normal_(model.get_input_embeddings().weight, std=0.15)
+    with torch.no_grad():
+        for layer in model.get_decoder().layers:  # quiet layers let words and patches reach the later ones unblurred
+            layer.self_attn.o_proj.weight *= 0.2
+            layer.mlp.down_proj.weight *= 0.2
     model.generation_config.eos_token_id = model.generation_config.pad_token_id = end
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -34,7 +34,7 @@ def _walk(rng: Random) -> Iterator[tuple[Phone, list[Element], list[Action]]]:
         phone, history = Phone(SUITES["starter"].apps, _PROFILE, rng), list[Action]()
         for _ in range(12):
             elements = on_top(phone.elements)
-            if rng.random() < 0.4:
+            if rng.random() < (0.9 if len(elements) > 8 else 0.45 if len(elements) > 6 else 0.15):  # lists teach most
                 yield phone, elements, history[-2:]
             roll = rng.random()
             if roll < 0.6 and any(element.focused and not element.text for element in elements):
@@ -87,8 +87,10 @@ def lessons(rng: Random, beside: dict[str, list[str]]) -> Iterator[Lesson]:
             questions.append(("", _click(targets[named])))
         if quoted:
             questions.append(('type("', f'{quoted}")'))
-        for label in [*rng.sample(list(targets), min(5, len(targets))), *absent[1:]]:
-            questions.append((rng.choice(["", *_FILLER]) + label, _about(label, targets)))
+        for label in [*rng.sample(list(targets), min(3, len(targets))), *absent[1:]]:
+            questions.append((rng.choice(_FILLER) + label, _about(label, targets)))
+        # A label followed at once by its height is one hop of attention. The rest is learned on top of that.
+        questions += [(label, _click(element).partition(",")[2]) for label, element in targets.items()]
         for element in elements:
             if element.kind == "title":
                 questions.append((TITLE, element.label))

@@ -1,0 +1,16 @@
+import functools
+import os
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random model, by family."""
+    from tiny import write_model
+
+    return functools.cache(lambda name: str(write_model(name, tmp_path_factory.mktemp(name))))
