@@ -152,7 +152,7 @@ def check_env(env: Annotated[str, Argument(help="sim, miniwob or module:attribut
 
 
 @app.command("build-pocket")
-def build_pocket(out: Out, seed: int = 0, steps: Annotated[int, Option(min=1)] = 3000) -> None:
+def build_pocket(out: Out, seed: int = 0, steps: Annotated[int, Option(min=1)] = 2500) -> None:
     """Pretrain the pocket model from scratch."""
     from tapwise.training.pocket import pretrain
 

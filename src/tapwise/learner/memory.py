@@ -16,11 +16,13 @@ def rehearse(vlm: Vlm, prompt: Prompt, reference: bool) -> int:
     """
     settings, real = vlm.settings, vlm.encoder.encode(prompt)
     reply = (vlm.encoder.end_id,) * settings.max_reply_tokens
-    filler = max(0, settings.max_prompt_tokens - len(real))
-    ordinary = [token for token in range(settings.micro_batch_tokens + 1) if token not in vlm.encoder.stop_ids]
+    length = settings.max_prompt_tokens + len(reply) - 1
+    rows = max(1, settings.micro_batch_tokens // length)
+    filler = max(1, max(length, -(-settings.micro_batch_tokens // rows)) - len(real) - len(reply) + 1)
+    ordinary = [token for token in range(256) if token not in vlm.encoder.stop_ids]
     sequences = []
-    for row in range(max(1, settings.micro_batch_tokens // (filler + len(real) + len(reply)))):
-        start = Encoded(real.keys[:0], real.positions[:, :0], (), 0).extended([ordinary[row % 256]] * filler)
+    for row in range(rows):
+        start = Encoded(real.keys[:0], real.positions[:, :0], (), 0).extended([ordinary[row % len(ordinary)]] * filler)
         keys, positions = np.concatenate([start.keys, real.keys]), np.hstack([start.positions, real.positions + filler])
         sequences.append(Encoded(keys, positions, real.images, real.next_position + filler).extended(reply[:-1]))
     tokens = sum(map(len, sequences))

@@ -24,7 +24,7 @@ class Profile:
     @classmethod
     def of(cls, width: int, height: int) -> "Profile":
         """Narrow screens get large text; at 128x256 each row fills one line of a model's 32-pixel tokens."""
-        if not (128 <= width <= 1440 and 1.6 * width <= height <= 2.5 * width):
+        if not (type(width) is type(height) is int and 128 <= width <= 1440 and 1.6 * width <= height <= 2.5 * width):
             raise ConfigError(f"the screen must be 128 to 1440 wide and 1.6 to 2.5 times as tall, not {width}x{height}")
         unit, measures, columns = (
             (width / 128, (10, 32, 32, 14), 2) if width < 320 else (width / 411, (32, 96, 76, 20), 4)

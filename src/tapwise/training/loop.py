@@ -72,6 +72,7 @@ class Loop:
         collected = time.monotonic()
         metrics = batch.metrics | learner.update(batch.samples, batch.lr)
         metrics |= {"collect_seconds": collected - started, "learn_seconds": time.monotonic() - collected}
+        measured = self._checkpoint_name(name)  # holds the weights that the metrics describe, if it was saved
         state.update += 1
         state.bad_updates = state.bad_updates + 1 if metrics["skipped"] else 0
         cause, limit = None, self._context.recipe.rl.max_kl
@@ -79,6 +80,8 @@ class Loop:
             cause = f"the gradient was not finite {MAX_BAD_UPDATES} times running. Try a lower {name}.lr, or fp32"
         elif metrics.get("kl", 0) > limit:
             cause = f"the KL to the reference ran away to {metrics['kl']:.3g}, past rl.max_kl = {limit}. Lower rl.lr"
+            if state.update > 1:
+                self._folder.discard(measured)
         if cause:
             self._metrics.write(name, state.update, metrics)
             raise TrainingStoppedError(f"{name} update {state.update}: {cause}")

@@ -87,7 +87,7 @@ class Recipe(Settings):
     format_version: Literal[1] = 1
     seed: int = 0
     stages: list[Literal["sft", "reason", "rl"]] = Field(["sft", "reason", "rl"], min_length=1)
-    keep_checkpoints: int = Field(3, ge=1)  # the latest ones, besides each stage's best
+    keep_checkpoints: int = Field(3, ge=2)  # the latest ones, besides each stage's best
     model: ModelSettings = ModelSettings()
     dialect: DialectSettings = DialectSettings()  # keys left out keep the values that the model records
     env: EnvSettings = EnvSettings()

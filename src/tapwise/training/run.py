@@ -11,8 +11,8 @@ from tapwise.core import CheckpointError, TrainingStoppedError
 from tapwise.core.files import write_json
 from tapwise.evaluation.scores import versions
 from tapwise.rollout.pool import Pool
-from tapwise.training.prepare import load_context, load_files, record_demonstrations
 from tapwise.training.dataset import fingerprint
+from tapwise.training.prepare import load_context, load_files, record_demonstrations
 from tapwise.training.recipe import Recipe, load_recipe
 from tapwise.training.run_folder import FORMAT_VERSION, SUMMARY, RunFolder, State, read_state
 

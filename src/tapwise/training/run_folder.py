@@ -126,7 +126,12 @@ class RunFolder:
             (folder / _STATE).write_text(
                 json.dumps({"format_version": FORMAT_VERSION, "files": files, **asdict(state)})
             )
-        wanted = {best["checkpoint"] for best in state.best.values()}
+        latest = self.saved()[-keep:]
+        wanted = {best["checkpoint"] for path in latest for best in _read(path / _STATE)["best"].values()}
         for old in self.saved()[:-keep]:
             if old.name not in wanted:
-                remove(old.rename(old.with_name(old.name + PARTIAL)))
+                self.discard(old.name)
+
+    def discard(self, name: str) -> None:
+        if (path := self.checkpoints / name).exists():
+            remove(path.rename(path.with_name(name + PARTIAL)))

@@ -1,0 +1,141 @@
+import gc
+import math
+
+import pytest
+import torch
+from conftest import SMOLVLM
+from safetensors.torch import load_file, save_file
+from test_fast_path import assert_same_gradient, load, logprobs, samples
+from tiny import FAMILIES, noise, prompts
+
+from tapwise.core import CheckpointError, ConfigError
+from tapwise.core.types import Message, Sample
+from tapwise.learner.learner import Learner, Objective
+from tapwise.learner.memory import rehearse
+from tapwise.models import images, shared
+
+
+def weights(vlm):
+    return {name: tensor.clone() for name, tensor in vlm.model.state_dict().items()}
+
+
+def changed(before, vlm):
+    return {name for name, tensor in vlm.model.state_dict().items() if not torch.equal(tensor, before[name])}
+
+
+@pytest.mark.parametrize("advantage", [1, -1])
+def test_an_update_moves_a_reply_the_way_of_its_advantage(tiny_model, advantage):
+    vlm = load(tiny_model("qwen3_vl"))
+    (g,), before = vlm.generate(prompts()[:1], [0], 0.7), weights(vlm)
+    sample, learner = (
+        Sample(g.prompt, g.tokens, 1, advantage, g.logprobs),
+        Learner(vlm, Objective(kl=0.1, temperature=0.7)),
+    )
+    first, second = (learner.update([sample], 1e-4) for _ in range(2))
+    assert (logprobs(vlm, [sample]).sum().item() - sum(g.logprobs)) * advantage > 0
+    assert first["logprob_gap"] < 1e-5 and first["kl"] < 1e-8 < second["kl"]
+    assert not any("visual" in name for name in changed(before, vlm))
+
+
+def test_the_logged_gap_shows_a_sampler_that_disagrees(tiny_model):
+    vlm = load(tiny_model("qwen3_vl"))
+    (g,) = vlm.generate(prompts()[:1], [0], 1)
+    sample = Sample(g.prompt, g.tokens, 1, 1, tuple(value - 0.25 for value in g.logprobs))
+    assert Learner(vlm, Objective()).update([sample], 0)["logprob_gap"] == pytest.approx(0.25, abs=1e-4)
+
+
+def test_a_non_finite_gradient_or_an_empty_batch_changes_nothing(tiny_model):
+    vlm = load(tiny_model("qwen3_vl"))
+    learner, before = Learner(vlm, Objective()), weights(vlm)
+    assert learner.update([Sample(prompts()[0], (20,), math.inf)], 1.0)["skipped"] == 1
+    assert learner.update([], 1.0)["skipped"] == 0
+    assert changed(before, vlm) == set()
+    assert learner.update([Sample(prompts()[0], (20,), 1)], 1e-3)["skipped"] == 0
+    assert all(parameter.isfinite().all() for parameter in vlm.model.parameters())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_lora_export_is_a_plain_model_that_scores_as_the_trained_one(tiny_model, tmp_path, family):
+    vlm = load(tiny_model(family), lora_rank=2, lora_alpha=7, train_vision=True)
+    untrained = logprobs(vlm, samples())
+    Learner(vlm, Objective()).update(samples(), 1e-2)
+    expected = logprobs(vlm, samples())
+    assert (expected - untrained).abs().max() > 0.1
+    vlm.save(tmp_path / "adapter")
+    vlm.fold_adapter()
+    vlm.save(tmp_path / "plain")
+    for name in ("adapter", "plain"):
+        torch.testing.assert_close(logprobs(load(str(tmp_path / name)), samples()), expected, atol=1e-3, rtol=0)
+    base_names = load_file(f"{tiny_model(family)}/model.safetensors").keys()
+    assert load_file(tmp_path / "plain" / "model.safetensors").keys() == base_names
+
+
+@pytest.mark.parametrize(("rank", "file"), [(2, "adapter_model.safetensors"), (0, "model.safetensors")])
+def test_a_missing_tensor_is_an_error(tiny_model, tmp_path, rank, file):
+    load(tiny_model("qwen3_vl"), lora_rank=rank).save(tmp_path)
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(tmp_path / file).items() if "layers.1.mlp" not in name
+    }
+    save_file(tensors, tmp_path / file, {"format": "pt"})
+    with pytest.raises(CheckpointError, match=r"layers\.1\.mlp"):
+        load(str(tmp_path))
+
+
+def test_memory_is_flat_over_updates_on_ever_new_screens(tiny_model, monkeypatch):
+    monkeypatch.setattr(shared, "_FEATURE_BYTES", 10_000)
+    monkeypatch.setattr(images, "_CACHE_BYTES", 200_000)
+    vlm = load(tiny_model("qwen3_vl"))
+    learner, held = Learner(vlm, Objective(kl=0.1)), []
+    for update in range(24):
+        batch = [(Message("user", ("goal", noise(3 * update + i, 32, 64))),) for i in range(3)]
+        learner.update([Sample(g.prompt, g.tokens, 1, 1, g.logprobs) for g in vlm.generate(batch, range(3), 1)], 1e-4)
+        if update in (5, 23):
+            gc.collect()
+            held.append(sum(item.nbytes for item in gc.get_objects() if type(item) is torch.Tensor))
+    assert held[0] == held[1]
+
+
+def test_no_micro_batch_exceeds_the_one_rehearsed_at_the_start(tiny_model):
+    vlm, sizes = load(tiny_model("qwen3_vl"), micro_batch_tokens=200, max_prompt_tokens=90), []
+    vlm.model.get_decoder().layers[0].mlp.register_forward_hook(lambda m, i, o: sizes.append(o.shape[1]))
+    assert rehearse(vlm, prompts()[0], reference=True) == sizes[0] >= 200
+    Learner(vlm, Objective()).update(samples(), 1e-3)
+    assert len(sizes) > 2 and max(sizes[1:]) <= 200
+
+
+def test_running_out_of_memory_shows_at_the_start_with_the_cure(tiny_model):
+    vlm = load(tiny_model("qwen3_vl"))
+    vlm.model.lm_head.register_forward_hook(lambda m, i, o: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(ConfigError, match=r"does not fit in memory\. Lower model\.micro_batch_tokens"):
+        rehearse(vlm, prompts()[0], reference=False)
+
+
+def test_a_limit_inside_an_image_refuses_the_prompt_and_cuts_nothing(tiny_model):
+    prompt, short = prompts()[0], prompts()[-1]
+    length = load(tiny_model("qwen3_vl")).encoder.length(prompt)
+    assert load(tiny_model("qwen3_vl"), max_prompt_tokens=length).generate([prompt], [0], 0)[0]
+    vlm = load(tiny_model("qwen3_vl"), max_prompt_tokens=length - 16)
+    assert vlm.encoder.encode(prompt).keys[length - 17 : length - 15].max() < 0
+    assert [g is None for g in vlm.generate([prompt, short[1:]], [0, 0], 0)] == [True, False]
+
+
+def test_a_real_smolvlm_update():
+    vlm, plain = (load(SMOLVLM, tile_pixels=64, lora_rank=4, max_reply_tokens=4, fast_path=f) for f in (True, False))
+    screens = [noise(0, 90, 200), noise(0, 90, 200), noise(1, 200, 90)]
+    batch = [(Message("user", ("What is this?", screen, "Be brief.")),) for screen in screens]
+
+    content = [{"type": "text", "text": "What is this?"}, {"type": "image"}, {"type": "text", "text": "Be brief."}]
+    processor = vlm.encoder.images.processor
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    stock = processor(text=text, images=[screens[0].image()])["input_ids"][0]
+    assert vlm.encoder.ids(vlm.encoder.encode(batch[0]).keys).tolist() == stock
+    assert vlm.encoder.tokenizer.decode(vlm.encoder.encode_reply("Hi")) == " Hi<end_of_utterance>"
+
+    sampled = vlm.generate(batch, range(3), 0.7)
+    group = [Sample(g.prompt, g.tokens, 1 / 3, a, g.logprobs) for g, a in zip(sampled, (1, -1, 1), strict=True)]
+    for one in (vlm, plain):
+        assert Learner(one, Objective(temperature=0.7)).backward(group)["logprob_gap"] < 1e-3
+    assert_same_gradient(*({name: p.grad for name, p in one.trainable.items()} for one in (vlm, plain)))
+    vlm.model.zero_grad()
+    Learner(vlm, Objective(temperature=0.7)).update(group, 1e-4)
+    assert logprobs(vlm, group[2:]).sum().item() > sum(sampled[2].logprobs)

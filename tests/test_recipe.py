@@ -1,0 +1,54 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tapwise.core import ConfigError
+from tapwise.training.recipe import BUILT_IN, DataFile, Recipe, load_recipe
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_built_in_recipes_hold_every_stage(name):
+    assert load_recipe(name).stages == ["sft", "reason", "rl"]
+
+
+def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
+    (path := tmp_path / "r.toml").write_text(BUILT_IN["smoke"].read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert load_recipe(path) == load_recipe("smoke")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"rl.group_sise": 4}, "rl: unknown key 'group_sise', did you mean 'group_size'?"),
+        ({"modle.path": "x"}, "unknown key 'modle', did you mean 'model'?"),
+        ({"RL.updates": 4}, "did you mean 'rl'?"),
+        ({"data.files": [{"path": "x", "wieght": 2}]}, "data.files.0: unknown key 'wieght', did you mean 'weight'?"),
+        ({"rl.group_size": 1}, "rl.group_size: Input should be greater than or equal to 2, not 1"),
+        ({"rl.lr": float("nan")}, "rl.lr"),
+        ({"rl.updates": True}, "rl.updates"),
+        ({"rl.updates.deep": 1}, "updates is not a table"),
+        ({"stages": ["rl", "rl"]}, "twice"),
+        ({"data.demonstrations": 0}, "need episodes"),
+        ({"dialect.name": "tapwize"}, "did you mean 'tapwise'?"),
+    ],
+)
+def test_bad_settings_are_named(overrides, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        load_recipe("smoke", overrides)
+
+
+def test_bad_files_are_named(tmp_path):
+    (path := tmp_path / "r.toml").write_text("seed = 1\nseed = = 2\n")
+    with pytest.raises(ConfigError, match=r"r\.toml .* line 2"):
+        load_recipe(path)
+    with pytest.raises(ConfigError, match="did you mean 'quickstart'"):
+        load_recipe("quickstrat")
+
+
+def test_the_reference_page_lists_every_key():
+    page = (DOCS / "recipes.md").read_text()
+    keys = {key.rpartition(".")[2] for key in load_recipe("smoke").flat()} | set(DataFile.model_fields)
+    assert {key for key in keys | set(Recipe.model_fields) if not re.search(rf"`\[?{key}\]?`", page)} == set()

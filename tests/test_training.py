@@ -1,0 +1,258 @@
+"""Whole runs of the smoke recipe, in this process."""
+
+import json
+import logging
+import math
+
+import pytest
+from PIL import Image
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tapwise.core import CheckpointError, ConfigError, DataError, TrainingStoppedError
+from tapwise.core.seeds import SEEDS
+from tapwise.data import read_episodes
+from tapwise.evaluation import evaluate
+from tapwise.learner.learner import Learner
+from tapwise.training import train
+from tapwise.training.metrics import read_metrics
+from tapwise.training.run_folder import RunFolder, read_state
+
+SMALL = {"eval.episodes": 4, "eval.validation_episodes": 2, "rl.updates": 2, "sft.epochs": 1}
+
+
+@pytest.fixture(scope="module")
+def smoke(tmp_path_factory):
+    out = tmp_path_factory.mktemp("smoke")
+    return out, train("smoke", out)
+
+
+def rl_from(smoke, **settings):
+    return (
+        SMALL
+        | {"stages": ["rl"], "data.demonstrations": 0, "model.path": str(smoke[0])}
+        | {f"rl.{k}": v for k, v in settings.items()}
+    )
+
+
+def sft_on(*files):
+    return SMALL | {"stages": ["sft"], "data.demonstrations": 0, "data.files": list(files)}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_run_leaves_everything_it_promises(smoke):
+    out, summary = smoke
+    assert summary == json.loads((out / "summary.json").read_text())
+    assert [stage["name"] for stage in summary["stages"]] == ["base", "sft", "reason", "rl"]
+    assert all(s["episodes"] == 12 and s["interval"][0] <= s["success"] <= s["interval"][1] for s in summary["stages"])
+    assert Image.open(out / "before_after.gif").n_frames > 1 and Image.open(out / "learning_curve.png").width > 500
+    rows = [row for row in read_metrics(out) if row["stage"] == "rl"]
+    assert max(row["logprob_gap"] for row in rows if "logprob_gap" in row) < 1e-4
+    assert sum(row["replayed"] for row in rows) > 0
+    board = EventAccumulator(str(out / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("rl/success")] == pytest.approx([row["success"] for row in rows])
+    assert all(
+        episode.task.seed in SEEDS["train"] for episode in read_episodes(out) + read_episodes(out / "demonstrations")
+    )
+    assert all(episode.task.seed in SEEDS["test"] for episode in read_episodes(out / "evaluation.jsonl"))
+
+
+def test_the_best_checkpoint_is_kept_and_exported(smoke):
+    out, summary = smoke
+    scores = [
+        (row["validation"], row["update"]) for row in read_metrics(out) if row["stage"] == "rl" and "validation" in row
+    ]
+    best = summary["stages"][-1]["best"]
+    assert (best["validation"], best["update"]) == max(scores)
+    assert all((out / "checkpoints" / stage["best"]["checkpoint"]).is_dir() for stage in summary["stages"][1:])
+    kept, exported = (
+        load_file(f / "model.safetensors") for f in (out / "checkpoints" / best["checkpoint"], out / "model")
+    )
+    assert all(kept[name].equal(exported[name]) for name in kept)
+
+
+def test_the_exported_model_scores_the_same_under_eval(smoke, tmp_path):
+    out, summary = smoke
+    again = evaluate(str(out / "model"), tmp_path, summary["recipe"]["env"], episodes=12)
+    assert again["by_template"] == summary["stages"][-1]["by_template"]
+    assert again["policy"]["dialect"] == summary["recipe"]["dialect"]
+
+
+def test_reasons_appear_only_after_the_reasoning_stage(smoke):
+    episodes = read_episodes(smoke[0] / "evaluation.jsonl")
+    assert not any(step.reply.thought for episode in episodes[12:24] for step in episode.steps)
+    assert all(episode.steps[0].reply.thought for episode in episodes[24:36])
+    rounds = [row for row in read_metrics(smoke[0]) if "round" in row]
+    assert [row["round"] for row in rounds] == [0, 1] and rounds[0]["matched"] == 1 and rounds[1]["matched"] > 0.5
+
+
+def test_any_other_recipe_is_refused_and_nothing_is_overwritten(smoke, tmp_path):
+    out, summary = smoke
+    before = contents(out)
+    with pytest.raises(CheckpointError, match=r"rl\.kl: 0\.001 -> 0\.5"):
+        train("smoke", out, {"rl.kl": 0.5, "rl.updates": 9})
+    with pytest.raises(CheckpointError, match="cannot fall"):
+        train("smoke", out, {"rl.updates": 1})
+    with RunFolder(out).locked(), pytest.raises(CheckpointError, match="another process"):
+        train("smoke", out)
+    assert train("smoke", out) == summary
+    assert contents(out) == before
+    (tmp_path / "thesis.txt").write_text("mine")
+    with pytest.raises(CheckpointError, match="neither empty nor a training run"):
+        train("smoke", tmp_path)
+    assert len(contents(tmp_path)) == 1
+
+
+def test_resuming_accepts_and_records_the_allowed_changes(smoke, tmp_path):
+    train("smoke", tmp_path, rl_from(smoke))
+    summary = train("smoke", tmp_path, rl_from(smoke, updates=3) | {"model.micro_batch_tokens": 300, "env.devices": 7})
+    changed = {"model.micro_batch_tokens": [1024, 300], "env.devices": [32, 7], "rl.updates": [2, 3]}
+    assert summary["changes"] == [{"stage": "rl", "update": 2, "settings": changed}]
+    assert [row["update"] for row in read_metrics(tmp_path)] == [1, 2, 3]
+    assert len(read_episodes(tmp_path / "evaluation.jsonl")) == 2 * 4
+
+    newest = RunFolder(tmp_path).saved()[-1]
+    (newest / "learner.safetensors").write_bytes(b"cut")
+    with pytest.raises(CheckpointError, match=r"learner\.safetensors is missing or cut short"):
+        train("smoke", tmp_path, rl_from(smoke, updates=4))
+
+
+def test_a_new_run_starts_from_any_checkpoint(smoke, tmp_path):
+    out, summary = smoke
+    checkpoint = out / "checkpoints" / summary["stages"][2]["best"]["checkpoint"]
+    settings = {"model.path": str(checkpoint), "eval.episodes": 12, "model.lora_rank": 2}
+    base = train("smoke", tmp_path, rl_from(smoke, fcf_history=str(RunFolder(out).saved()[-1])) | settings)["stages"][0]
+    assert (base["by_template"], base["mean_steps"]) == tuple(
+        summary["stages"][2][k] for k in ("by_template", "mean_steps")
+    )
+
+
+def test_with_every_part_off_it_is_grpo(smoke, tmp_path):
+    train("smoke", tmp_path, rl_from(smoke, spa=False, replay=False, prune_negatives=False, fcf=False, updates=6))
+    for row in read_metrics(tmp_path):
+        assert (row["replayed"], row["pruned"], row["tasks_cooling"], row["reward"]) == (0, 0, 0, row["success"])
+        assert row["loss"] == pytest.approx(0, abs=1e-3)  # a group's advantages sum to zero
+
+
+def test_groups_with_no_signal_give_no_nan_and_are_explained(smoke, tmp_path, caplog):
+    with caplog.at_level(logging.WARNING):
+        train("smoke", tmp_path, rl_from(smoke, fcf=False, updates=5) | {"env.name": "user_envs:Unsolvable"})
+    assert all(
+        row["flat_groups"] == 1 and not row["skipped"] and math.isfinite(row["loss"]) for row in read_metrics(tmp_path)
+    )
+    assert "rarely solved" in caplog.text
+
+
+def test_an_empty_task_pool_stops_the_run(smoke, tmp_path):
+    with pytest.raises(TrainingStoppedError, match=r"task pool is empty.*\n.*last good checkpoint"):
+        train("smoke", tmp_path, rl_from(smoke, updates=20, tasks=2) | {"env.name": "user_envs:Unsolvable"})
+
+
+def test_a_runaway_kl_stops_the_run_and_its_weights_are_not_kept(smoke, tmp_path):
+    with pytest.raises(TrainingStoppedError, match=r"(?s)update 2: the KL .* ran away.*1-rl-0000000"):
+        train("smoke", tmp_path, rl_from(smoke, lr=0.1, max_kl=0.5, checkpoint_every=1, updates=9))
+
+
+@pytest.mark.parametrize(("bad", "stops"), [({2}, False), ({3, 4, 5}, True)])
+def test_one_non_finite_gradient_is_skipped_and_three_stop_the_run(smoke, tmp_path, monkeypatch, bad, stops):
+    backward, count = Learner.backward, iter(range(1, 99))
+
+    def poisoned(self, samples):
+        metrics = backward(self, samples)
+        if next(count) in bad:
+            next(iter(self._parameters.values())).grad.fill_(math.nan)
+        return metrics
+
+    monkeypatch.setattr(Learner, "backward", poisoned)
+    if stops:
+        with pytest.raises(TrainingStoppedError, match="not finite 3 times"):
+            train("smoke", tmp_path, rl_from(smoke, updates=9, validate_every=0))
+    else:
+        train("smoke", tmp_path, rl_from(smoke, updates=3))
+    assert {row["update"] for row in read_metrics(tmp_path) if row["skipped"]} == bad
+    checkpoint = RunFolder(tmp_path).saved()[-1]
+    assert read_state(checkpoint).version == 2
+    assert all(tensor.isfinite().all() for tensor in load_file(checkpoint / "model.safetensors").values())
+
+
+def as_ui_s1(folder):
+    """Strip a recording down to UI-S1's fields, with another machine's image paths."""
+    rows = [json.loads(line) for line in (folder / "episodes.jsonl").read_text().splitlines()]
+    with (folder / "ui-s1.jsonl").open("w") as file:
+        for row in rows:
+            steps = [
+                {"screenshot": "/data/" + s["screenshot"], "action_content": s["action_content"]} for s in row["steps"]
+            ]
+            print(json.dumps({"goal": row["goal"], "is_successful": True, "steps": steps}), file=file)
+    return {"path": str(folder / "ui-s1.jsonl"), "image_root": str(folder)}
+
+
+def test_sft_reads_a_weighted_mix_that_includes_ui_s1s_format(tmp_path):
+    sizes = [
+        round(evaluate("expert", tmp_path / f"{s}", episodes=4, seed=s, split="train")["mean_steps"] * 4)
+        for s in (0, 1)
+    ]
+    settings = sft_on({"path": str(tmp_path / "0"), "weight": 2}, as_ui_s1(tmp_path / "1")) | {"sft.batch_size": 1}
+    with pytest.raises(ConfigError, match="hold none"):
+        train("smoke", tmp_path / "run", sft_on(as_ui_s1(tmp_path / "1")) | {"stages": ["reason"]})
+    train("smoke", tmp_path / "run", settings | {"sft.validate_every": 0, "sft.checkpoint_every": 99})
+    assert len(read_metrics(tmp_path / "run")) == 2 * sizes[0] + sizes[1]
+    file = tmp_path / "0" / "episodes.jsonl"
+    file.write_text(file.read_text().partition("\n")[2])
+    with pytest.raises(CheckpointError, match=r"data\.contents"):
+        train("smoke", tmp_path / "run", settings | {"sft.validate_every": 0, "sft.checkpoint_every": 99})
+
+
+def test_overlap_with_evaluation_data_is_refused(tmp_path):
+    env = {"templates": ["clock.enable", "contacts.call"]}
+    for split in ("test", "train"):
+        evaluate("expert", tmp_path / split, env, episodes=4, split=split)
+    cases = {
+        "is an evaluation instance": sft_on({"path": str(tmp_path / "test")}),
+        "starts as one of this run's": sft_on(as_ui_s1(tmp_path / "test")),
+        "has the goal of": sft_on({"path": str(tmp_path / "train")})
+        | {"eval.held_out": [as_ui_s1(tmp_path / "train")["path"]]},
+    }
+    for message, settings in cases.items():
+        with pytest.raises(DataError, match=rf"jsonl:1: .*{message}"):
+            train("smoke", tmp_path / "run", settings)
+
+
+def test_a_step_that_is_too_long_is_refused_by_name(tmp_path):
+    evaluate("expert", tmp_path / "data", episodes=1, split="train")
+    with pytest.raises(DataError, match=r"episodes\.jsonl:1: step 1 takes \d+ tokens.*never cut"):
+        train("smoke", tmp_path / "run", sft_on({"path": str(tmp_path / "data")}) | {"model.max_prompt_tokens": 20})
+
+
+def test_a_model_can_teach_and_a_useless_teacher_stops_the_run(smoke, tmp_path):
+    settings = SMALL | {"stages": ["reason"], "reason.epochs": 1, "reason.rounds": 0}
+    train("smoke", tmp_path / "a", settings | {"reason.teacher": str(smoke[0] / "model")})
+    assert read_metrics(tmp_path / "a")[0]["matched"] > 0.5
+    with pytest.raises(TrainingStoppedError, match="teacher 'noop' never gave a reason"):
+        train("smoke", tmp_path / "b", settings | {"reason.teacher": "noop"})
+
+
+def test_reward_really_rises(tmp_path):
+    settings = {
+        "env.templates": ["contacts.call"],
+        "data.demonstrations": 2,
+        "eval.episodes": 100,
+        "stages": ["reason", "rl"],
+    }
+    settings |= {"reason.epochs": 25, "reason.rounds": 0, "reason.validate_every": 0, "reason.checkpoint_every": 99}
+    settings |= {
+        "rl.updates": 30,
+        "rl.tasks": 240,
+        "rl.groups": 8,
+        "rl.group_size": 8,
+        "rl.lr": 2e-4,
+        "rl.validate_every": 0,
+    }
+    settings |= {"rl.checkpoint_every": 99, "rl.save_episodes_every": 0, "env.devices": 64}
+    _, start, end = train("smoke", tmp_path, settings)["stages"]
+    rewards = [row["reward"] for row in read_metrics(tmp_path) if row["stage"] == "rl"]
+    assert sum(rewards[-8:]) / 8 > sum(rewards[:8]) / 8 + 0.15
+    assert end["success"] > start["success"] + 0.15
