@@ -63,7 +63,7 @@ def test_known_wrappers_are_removed():
 
 
 def test_the_prompt_runs_system_goal_screenshot_tree_history():
-    tree = '<hierarchy><node class="a.Switch" text="Wi-Fi" checkable="true" clickable="true" bounds="[0,0][1080,240]"/></hierarchy>'
+    tree = '<node class="a.Switch" text="Wi-Fi" checkable="true" clickable="true" bounds="[0,0][1080,240]"/>'
     observation = Observation("the goal", Screenshot(Image.new("RGB", SIZE)), tree)
     history = [Step(observation, Reply(Action("wait", time=seconds))) for seconds in (1, 2, 3)]
     system, user = make_dialect(DialectSettings(tree=True, history=2, max_pixels=103_680)).prompt(observation, history)

@@ -2,11 +2,12 @@
 
 import logging
 import random
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from tiny import FAMILIES, noise, prompts
+from tiny import FAMILIES, TEMPLATE, noise, prompts
 
 from tapwise.core.types import Message, Sample
 from tapwise.learner.learner import Learner, Objective
@@ -143,6 +144,15 @@ def test_cuda_is_chosen_with_bf16_and_agrees_with_the_cpu(tiny_model, family):
     sampled = vlm.generate(prompts(), range(8), 1.0)
     batch = [Sample(g.prompt, g.tokens, 1, 1, g.logprobs) for g in sampled]
     assert Learner(vlm, Objective(kl=0.1)).update(batch, 1e-3)["logprob_gap"] < 0.1
+
+
+def test_a_template_that_takes_only_text_from_the_system_gets_text(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("glm4v"), tmp_path / "model")
+    template = TEMPLATE.replace("{% for p", "{% if m.role != 'user' %}{{ m.content }}{% else %}{% for p")
+    (folder / "chat_template.jinja").write_text(template.replace("<end>", "{% endif %}<end>"))
+    one, other = load(str(folder)).encoder, load(tiny_model("glm4v")).encoder
+    assert one.encode(prompts()[0]).keys.tolist() == other.encode(prompts()[0]).keys.tolist()
+    assert one.tokenizer.decode(one.encode_reply("hi")) == " hi<end>"
 
 
 def test_users_text_cannot_spell_special_tokens(tiny_model):

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tapwise.core import ConfigError
+from tapwise.dialects import DialectSettings
 from tapwise.training.recipe import BUILT_IN, DataFile, Recipe, load_recipe
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -50,5 +51,8 @@ def test_bad_files_are_named(tmp_path):
 
 def test_the_reference_page_lists_every_key():
     page = (DOCS / "recipes.md").read_text()
-    keys = {key.rpartition(".")[2] for key in load_recipe("smoke").flat()} | set(DataFile.model_fields)
+    keys = {key.rpartition(".")[2] for key in load_recipe("smoke").flat()} | {
+        *DataFile.model_fields,
+        *DialectSettings.model_fields,
+    }
     assert {key for key in keys | set(Recipe.model_fields) if not re.search(rf"`\[?{key}\]?`", page)} == set()

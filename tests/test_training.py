@@ -202,7 +202,7 @@ def test_sft_reads_a_weighted_mix_that_includes_ui_s1s_format(tmp_path):
     assert len(read_metrics(tmp_path / "run")) == 2 * sizes[0] + sizes[1]
     file = tmp_path / "0" / "episodes.jsonl"
     file.write_text(file.read_text().partition("\n")[2])
-    with pytest.raises(CheckpointError, match=r"data\.contents"):
+    with pytest.raises(CheckpointError, match=r"contents of data\.files"):
         train("smoke", tmp_path / "run", settings | {"sft.validate_every": 0, "sft.checkpoint_every": 99})
 
 

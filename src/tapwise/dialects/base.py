@@ -18,10 +18,10 @@ _FILE = "tapwise.json"
 class DialectSettings(Settings):
     name: str = "tapwise"
     system_prompt: str | None = None  # None: the dialect's own
-    history: int = Field(8, ge=0)  # past steps in the prompt
+    history: int = Field(default=8, ge=0)  # past steps in the prompt
     tree: bool = False  # whether the prompt holds the UI tree
-    grid: int = Field(1000, ge=10)  # coordinates run from 0 to grid - 1
-    max_pixels: int = Field(1_000_000, ge=1024)  # larger screenshots are shrunk
+    grid: int = Field(default=1000, ge=10)  # coordinates run from 0 to grid - 1
+    max_pixels: int = Field(default=1_000_000, ge=1024)  # larger screenshots are shrunk
 
     def save(self, folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps({"format_version": 1, "dialect": self.model_dump()}, indent=2) + "\n")

@@ -19,12 +19,12 @@ class EnvSettings(Settings):
     name: str = "sim"  # built in, or `module:attribute`
     options: dict[str, Any] = Field(default_factory=dict)  # the constructor's arguments
     templates: list[str] = Field(default_factory=list)  # empty: all
-    devices: int = Field(8, ge=1)  # episodes in flight
+    devices: int = Field(default=8, ge=1)  # episodes in flight
     addresses: list[str] = Field(default_factory=list)  # one device each, passed as `address=`; replaces `devices`
-    max_steps: int | None = Field(None, ge=1)  # None: each template's own budget
-    repeat_limit: int = Field(5, ge=0)  # stop after this many identical steps on an unchanged screen; 0: never
+    max_steps: int | None = Field(default=None, ge=1)  # None: each template's own budget
+    repeat_limit: int = Field(default=5, ge=0)  # stop after this many identical steps on an unchanged screen; 0: never
     stop_on_invalid: bool = True
-    retries: int = Field(2, ge=0)  # of an episode whose device failed
+    retries: int = Field(default=2, ge=0)  # of an episode whose device failed
 
     @property
     def size(self) -> int:

@@ -12,6 +12,6 @@ def clipped_policy_loss(logprobs: Tensor, sampled: Tensor, advantages: Tensor, c
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """The non-negative estimate r - 1 - log r of KL(policy || reference), capped so that no one token rules an update."""
+    """The non-negative estimate r - 1 - log r of KL(policy || reference), capped so that no token rules an update."""
     log_ratio = (reference - logprobs).clamp(-20, 20)
     return (log_ratio.expm1() - log_ratio).clamp(max=10)

@@ -52,21 +52,23 @@ class Encoder:
         self.tokenizer.chat_template = chat_template(folder) or self.tokenizer.chat_template
         if not self.tokenizer.chat_template:
             raise ConfigError(f"{folder} has no chat template")
-        special = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        media = [self.images.token_id, getattr(model.config, "video_token_id", None)]
+        special = {i: t.content for i, t in self.tokenizer.added_tokens_decoder.items() if t.special or i in media}
         self._special = re.compile("|".join(map(re.escape, special.values())))
         self._segments = lru_cache(4096)(self._tokenize)
 
+        # Some templates take a list of parts from the user alone, and would print anyone else's as a Python list.
+        self._parts_for_all = True
+        self._parts_for_all = "\0" in self._render((("system", ("\0",)), ("user", ("?",))), True)
         # The template shows what comes between the prompt and a reply, and which token closes the reply.
-        question = {"role": "user", "content": [{"type": "text", "text": "?"}]}
-        answer = {"role": "assistant", "content": [{"type": "text", "text": "\0"}]}
-        before, _, after = self._render([question, answer], False).partition("\0")
-        lead = before.removeprefix(self._render([question], True))
+        before, _, after = self._render((("user", ("?",)), ("assistant", ("\0",))), False).partition("\0")
+        lead = before.removeprefix(self._render((("user", ("?",)),), True))
         self._lead = lead if lead.isspace() else ""
         self.end_id: int = next((i for i in self._ids(after) if i in special), self.tokenizer.eos_token_id)
         eos = model.generation_config.eos_token_id
         # A sampled image or video token ends the reply too, so it is never fed back as if it stood for pixels.
-        media = [self.images.token_id, getattr(model.config, "video_token_id", None)]
-        self.stop_ids = frozenset([self.end_id, *(eos if isinstance(eos, list) else [eos]), *media]) - {None}
+        ends = [self.end_id, *(eos if isinstance(eos, list) else [eos]), *media]
+        self.stop_ids = frozenset(i for i in ends if i is not None)
 
     def _parts(self, prompt: Prompt) -> tuple[list[np.ndarray], tuple[Screenshot, ...]]:
         outline = tuple((m.role, tuple(p if isinstance(p, str) else None for p in m.parts)) for m in prompt)
@@ -112,19 +114,15 @@ class Encoder:
             lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text.encode(errors="replace").decode()
         )
 
-    def _render(self, messages: list[Any], generation_prompt: bool) -> str:
+    def _render(self, outline: _Outline, generation_prompt: bool) -> str:
+        messages = []
+        for role, parts in outline:
+            content = [{"type": "image"} if p is None else {"type": "text", "text": self._defused(p)} for p in parts]
+            as_parts = self._parts_for_all or role == "user"
+            messages.append({"role": role, "content": content if as_parts else "".join(p["text"] for p in content)})
         return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=generation_prompt)
 
     def _tokenize(self, outline: _Outline) -> list[np.ndarray]:
         """The ids before, between and after the images."""
-        messages = [
-            {
-                "role": role,
-                "content": [
-                    {"type": "image"} if p is None else {"type": "text", "text": self._defused(p)} for p in parts
-                ],
-            }
-            for role, parts in outline
-        ]
         marker = self.tokenizer.convert_ids_to_tokens(self.images.token_id)
-        return [np.array(self._ids(text), np.int64) for text in self._render(messages, True).split(marker)]
+        return [np.array(self._ids(text), np.int64) for text in self._render(outline, True).split(marker)]

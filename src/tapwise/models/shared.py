@@ -53,7 +53,7 @@ class SharedPath(nn.Module):
         self._features.clear()
 
     def forward(self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float) -> Tensor:
-        """The log-probabilities of `targets`, end to end. A sequence is a prompt and all but the last of its targets."""
+        """The log-probabilities of `targets`, end to end. A sequence is a prompt and its targets but the last."""
         packed = Tree.of(sequences)
         hidden = self._run_tree(packed, None)
         nodes = np.concatenate([path[-len(tokens) :] for path, tokens in zip(packed.paths, targets, strict=True)])
@@ -99,7 +99,7 @@ class SharedPath(nn.Module):
                 found[image] = features
                 if self._frozen:
                     self._features.put(image.digest, features.clone(), features.nbytes)
-        return [features for image in images if (features := found[image]) is not None]
+        return [known for image in images if (known := found[image]) is not None]
 
     def _run_tower(self, images: list[Screenshot]) -> Sequence[Tensor]:
         reader = self._encoder.images

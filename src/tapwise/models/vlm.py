@@ -94,7 +94,7 @@ class Vlm:
     def logprobs(
         self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float = 1
     ) -> Tensor:
-        """One micro-batch's log-probabilities, end to end. A sequence is a prompt and all but the last of its targets."""
+        """One micro-batch's log-probabilities, end to end. A sequence is a prompt and its targets but the last."""
         with self.autocast():
             return self.path(sequences, targets, temperature)
 

@@ -96,7 +96,7 @@ class Phone:
         return view.build(self, *view.args)
 
     def act(self, action: Action) -> None:
-        """Long presses act as taps, and typing replaces the focused field's text. `wait` and `answer` change nothing."""
+        """A long press is a tap, and typing replaces the focused field's text. `wait` and `answer` change nothing."""
         self.toast = ""
         text = (action.text or "").strip().lower()
         if action.name in ("click", "long_press"):

@@ -44,5 +44,6 @@ def dump(profile: Profile, elements: Sequence[Element], package: str) -> str:
     scrollable = str(any(element.kind == "scrollbar" for element in elements)).lower()
     return (
         f'<hierarchy rotation="0"><node class="android.widget.FrameLayout" package="{package}" '
-        f'scrollable="{scrollable}" bounds="[0,0][{profile.width},{profile.height}]">{"".join(nodes)}</node></hierarchy>'
+        f'scrollable="{scrollable}" bounds="[0,0][{profile.width},{profile.height}]">'
+        f"{''.join(nodes)}</node></hierarchy>"
     )

@@ -85,7 +85,7 @@ def refuse_overlap(episodes: Sequence[Episode], held_out: Sequence[Episode], sta
         ):
             problems.append(f"{episode.source}: starts as one of this run's evaluation instances does")
     if problems:
-        heading = f"{len(problems)} training episodes overlap the evaluation data; `tapwise data record` draws from the training split"
+        heading = f"{len(problems)} episodes overlap the evaluation data; `tapwise data record` makes ones that do not"
         raise DataError("\n".join([heading, *problems[:20]]))
 
 

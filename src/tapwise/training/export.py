@@ -1,5 +1,7 @@
 """Writes the trained model as a plain Hugging Face folder."""
 
+import shutil
+
 import torch
 
 from tapwise.core import TapwiseError
@@ -25,6 +27,8 @@ def export(context: Context) -> None:
     with atomic(context.out / "model") as folder:
         trained.save(folder)
         context.dialect.settings.save(folder)
+        for weights in folder.glob("*.safetensors"):  # written readable by their owner alone
+            shutil.copymode(folder / "config.json", weights)
         gap = (score(Vlm(ModelSettings(path=str(folder), device="cpu", fast_path=False))) - expected).abs().max().item()
         if not gap < 0.05:
             raise TapwiseError(f"the exported model's log-probabilities are {gap:.3g} away from the trained model's")

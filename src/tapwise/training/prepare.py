@@ -1,4 +1,4 @@
-"""Everything that can be found wrong before a run writes its first file."""
+"""Gathers what a run needs, and finds what is wrong with it before training starts."""
 
 import logging
 from collections.abc import Sequence

@@ -20,74 +20,74 @@ MAX_BYTES = 1 << 20
 
 class DataFile(Settings):
     path: str
-    weight: float = Field(1.0, gt=0, le=1000)  # how many times an epoch each of its steps is seen
+    weight: float = Field(default=1.0, gt=0, le=1000)  # how many times an epoch each of its steps is seen
     image_root: str | None = None
     include_failed: bool = False
 
 
 class DataSettings(Settings):
-    demonstrations: int = Field(0, ge=0)  # episodes to record from the environment's expert
+    demonstrations: int = Field(default=0, ge=0)  # episodes to record from the environment's expert
     files: list[DataFile] = Field(default_factory=list)
 
 
 class EvalSettings(Settings):
-    episodes: int = Field(300, ge=1, le=10**6)  # of the test split, after each stage
-    validation_episodes: int = Field(60, ge=1, le=10**6)
+    episodes: int = Field(default=300, ge=1, le=10**6)  # of the test split, after each stage
+    validation_episodes: int = Field(default=60, ge=1, le=10**6)
     held_out: list[str] = Field(default_factory=list)  # episode files that training data must not overlap
 
 
 class StageSettings(Settings):
-    lr: float = Field(1e-6, gt=0)
-    weight_decay: float = Field(0.0, ge=0)
-    grad_clip: float = Field(1.0, gt=0)
-    validate_every: int = Field(50, ge=0)  # 0: never; the stage then ends with its last weights
-    checkpoint_every: int = Field(50, ge=1)
+    lr: float = Field(default=1e-6, gt=0)
+    weight_decay: float = Field(default=0.0, ge=0)
+    grad_clip: float = Field(default=1.0, gt=0)
+    validate_every: int = Field(default=50, ge=0)  # 0: never; the stage then ends with its last weights
+    checkpoint_every: int = Field(default=50, ge=1)
 
 
 class SftSettings(StageSettings):
-    lr: float = Field(1e-5, gt=0)  # falls to a tenth on a cosine
-    epochs: int = Field(2, ge=1)
-    batch_size: int = Field(32, ge=1)  # steps
+    lr: float = Field(default=1e-5, gt=0)  # falls to a tenth on a cosine
+    epochs: int = Field(default=2, ge=1)
+    batch_size: int = Field(default=32, ge=1)  # steps
 
 
 class ReasonSettings(SftSettings):
     teacher: str = "expert"
-    samples: int = Field(4, ge=1)  # for each step, from the teacher and in each round
-    temperature: float = Field(1.0, ge=0)
-    rounds: int = Field(1, ge=0)
-    round_epochs: int = Field(1, ge=1)
+    samples: int = Field(default=4, ge=1)  # for each step, from the teacher and in each round
+    temperature: float = Field(default=1.0, ge=0)
+    rounds: int = Field(default=1, ge=0)
+    round_epochs: int = Field(default=1, ge=1)
 
 
 class RlSettings(StageSettings):
-    validate_every: int = Field(10, ge=0)
-    checkpoint_every: int = Field(10, ge=1)
-    updates: int = Field(100, ge=1)
-    tasks: int = Field(2000, ge=1, le=10**7)  # instances in the pool
-    groups: int = Field(16, ge=1)  # for each update
-    group_size: int = Field(16, ge=2)
-    temperature: float = Field(1.0, gt=0)
-    clip: float = Field(0.2, gt=0)
-    kl: float = Field(0.001, ge=0)
-    max_kl: float = Field(2.0, gt=0)  # for a token, on average
+    validate_every: int = Field(default=10, ge=0)
+    checkpoint_every: int = Field(default=10, ge=1)
+    updates: int = Field(default=100, ge=1)
+    tasks: int = Field(default=2000, ge=1, le=10**7)  # instances in the pool
+    groups: int = Field(default=16, ge=1)  # for each update
+    group_size: int = Field(default=16, ge=2)
+    temperature: float = Field(default=1.0, gt=0)
+    clip: float = Field(default=0.2, gt=0)
+    kl: float = Field(default=0.001, ge=0)
+    max_kl: float = Field(default=2.0, gt=0)  # for a token, on average
     skip_flat_groups: bool = False  # saves their compute, and loses only their KL term
     spa: Spa | bool = "paper"
-    spa_alpha: float = Field(1.0, gt=0, le=1)
+    spa_alpha: float = Field(default=1.0, gt=0, le=1)
     replay: bool = True
-    replay_size: int = Field(256, ge=1)
-    replay_kappa: float = Field(0.25, gt=0, le=1)
-    replay_gamma: float = Field(1.0, gt=0, le=1)
+    replay_size: int = Field(default=256, ge=1)
+    replay_kappa: float = Field(default=0.25, gt=0, le=1)
+    replay_gamma: float = Field(default=1.0, gt=0, le=1)
     prune_negatives: bool = True
-    negatives_per_positive: float = Field(2.0, ge=0)
+    negatives_per_positive: float = Field(default=2.0, ge=0)
     fcf: bool = True
     fcf_history: str | None = None  # an earlier run's RL checkpoint
-    save_episodes_every: int = Field(1, ge=0)  # updates; 0: never
+    save_episodes_every: int = Field(default=1, ge=0)  # updates; 0: never
 
 
 class Recipe(Settings):
     format_version: Literal[1] = 1
     seed: int = 0
-    stages: list[Literal["sft", "reason", "rl"]] = Field(["sft", "reason", "rl"], min_length=1)
-    keep_checkpoints: int = Field(3, ge=2)  # the latest ones, besides each stage's best
+    stages: list[Literal["sft", "reason", "rl"]] = Field(default=["sft", "reason", "rl"], min_length=1)
+    keep_checkpoints: int = Field(default=3, ge=2)  # the latest ones, besides each stage's best
     model: ModelSettings = ModelSettings()
     dialect: DialectSettings = DialectSettings()  # keys left out keep the values that the model records
     env: EnvSettings = EnvSettings()
@@ -106,9 +106,13 @@ class Recipe(Settings):
         make_dialect(self.dialect)
         return self
 
+    def table(self) -> dict[str, Any]:
+        """A table that parses to this recipe again, even if the defaults change."""
+        return self.model_dump(mode="json") | {"dialect": self.dialect.model_dump(exclude_unset=True)}
+
     def flat(self) -> dict[str, Any]:
-        """Every setting by its dotted key."""
-        return dict(_flatten(self.model_dump(mode="json")))
+        """The table by dotted keys."""
+        return dict(_flatten(self.table()))
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

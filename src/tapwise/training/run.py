@@ -35,11 +35,8 @@ def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | No
 
 def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
     examples = load_files(recipe, pool)
-    settings = recipe.flat() | {
-        "dialect": sorted(recipe.dialect.model_fields_set),
-        "data.contents": fingerprint(examples),
-    }
-    changed = folder.changes(settings)
+    data = fingerprint(examples)
+    changed = folder.changes(recipe, data)
     if (folder.path / SUMMARY).exists() and "rl.updates" not in changed:
         log.info("%s is already finished", folder.path)
         return json.loads((folder.path / SUMMARY).read_bytes())
@@ -57,7 +54,7 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
     from tapwise.training.report import draw_report
 
     context = load_context(recipe, pool, examples, folder.path)
-    changes = folder.begin(settings, state)
+    changes = folder.begin(recipe, data, state)
     record_demonstrations(context)
     if latest:
         log.info("resuming from %s", latest)
@@ -68,7 +65,7 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
     summary = {
         "format_version": FORMAT_VERSION,
         "stages": state.results,
-        "recipe": recipe.model_dump(mode="json") | {"dialect": context.dialect.settings.model_dump()},
+        "recipe": recipe.table() | {"dialect": context.dialect.settings.model_dump()},
         "step_limits": pool.budgets,
         "runtime": context.vlm.runtime(),
         "changes": changes,

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from tapwise.core import CheckpointError
 from tapwise.core.files import PARTIAL, atomic, remove, write_json
+from tapwise.training.recipe import Recipe
 
 FORMAT_VERSION = 1
 EPISODES, EVALUATION, METRICS, SUMMARY = "episodes.jsonl", "evaluation.jsonl", "metrics.jsonl", "summary.json"
@@ -24,6 +25,7 @@ CHANGEABLE = (
     "rl.updates",
 )
 _RUN, _STATE, _LOCK = "run.json", "state.json", ".lock"
+_DATA = "the contents of data.files"
 
 
 @dataclass
@@ -84,26 +86,27 @@ class RunFolder:
         with lock:
             yield
 
-    def changes(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """How these settings differ from the run's. Refuses differences that would make it another run."""
+    def changes(self, recipe: Recipe, data: str) -> dict[str, Any]:
+        """How a recipe and its data's fingerprint differ from the run's. Refuses what would make it another run."""
         if not (self.path / _RUN).exists():
             return {}
-        old = _read(self.path / _RUN)["settings"]
-        changed = {
-            key: [old.get(key), settings.get(key)] for key in old | settings if old.get(key) != settings.get(key)
-        }
+        run = _read(self.path / _RUN)
+        old = Recipe.parse(run["recipe"], str(self.path / _RUN)).flat() | {_DATA: run["data"]}
+        new = recipe.flat() | {_DATA: data}
+        changed = {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)}
         if refused := [f"  {key}: {was!r} -> {now!r}" for key, (was, now) in changed.items() if key not in CHANGEABLE]:
             advice = f"Only {', '.join(CHANGEABLE)} may change. Use another --out; model.path may name a checkpoint."
             raise CheckpointError("\n".join([f"{self.path} holds a run with other settings:", *refused, advice]))
         return changed
 
-    def begin(self, settings: dict[str, Any], state: State) -> list[dict[str, Any]]:
-        """Record the settings, and forget whatever happened after `state`. Returns every change ever accepted."""
+    def begin(self, recipe: Recipe, data: str, state: State) -> list[dict[str, Any]]:
+        """Record the recipe, and forget whatever happened after `state`. Returns every change ever accepted."""
         history = _read(self.path / _RUN)["changes"] if (self.path / _RUN).exists() else []
-        if changed := self.changes(settings):
-            history.append({"stage": settings["stages"][state.stage], "update": state.update, "settings": changed})
+        if changed := self.changes(recipe, data):
+            history.append({"stage": recipe.stages[state.stage], "update": state.update, "settings": changed})
         (self.path / SUMMARY).unlink(missing_ok=True)
-        write_json(self.path / _RUN, {"format_version": FORMAT_VERSION, "settings": settings, "changes": history})
+        run = {"format_version": FORMAT_VERSION, "recipe": recipe.table(), "data": data, "changes": history}
+        write_json(self.path / _RUN, run)
         for name in (EPISODES, EVALUATION, METRICS):
             (log := self.path / name).touch()
             os.truncate(log, min(log.stat().st_size, state.log_sizes.get(name, 0)))

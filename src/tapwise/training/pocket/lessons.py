@@ -40,7 +40,8 @@ def _walk(rng: Random) -> Iterator[tuple[Phone, list[Element], list[Action]]]:
             if roll < 0.6 and any(element.focused and not element.text for element in elements):
                 action = Action("type", text=rng.choice(NAMES + WORDS))
             elif roll < 0.15:
-                action = Action("swipe", *((width // 2, y) for y in rng.sample([48, height - 16], 2)))
+                start, end = rng.sample([48, height - 16], 2)
+                action = Action("swipe", (width // 2, start), (width // 2, end))
             elif roll > 0.95:
                 action = Action("system_button", button="Back")
             else:
