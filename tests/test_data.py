@@ -67,6 +67,7 @@ def test_every_bad_line_is_named_at_once(write, tmp_path):
         line(steps=[]): "'steps' is missing",
         line(is_successful="no"): "true or false",
         line(is_successful=False, reward=1): "mend or remove one",
+        line(is_successful=True, reward=None): "mend or remove one",
         line(format_version=2): "newer tapwise",
         "[" * 100_000: "nested too deeply",
     }
@@ -89,6 +90,17 @@ def test_an_image_root_finds_another_machines_paths(write, tmp_path, recorded):
     Image.new("RGB", (7, 9)).save(tmp_path / "images" / "a.png")
     (episode,) = read_episodes(write(line(screenshot=recorded)), tmp_path)
     assert episode.steps[0].observation.screenshot.size == (7, 9)
+
+
+def test_two_screenshots_are_never_taken_for_one(write, tmp_path):
+    with pytest.raises(DataError, match=r":2: step 1: .* would both be"):
+        read_episodes(write(line(screenshot="/ep7/a.png"), line(screenshot="/ep9/a.png")), tmp_path)
+
+
+@pytest.mark.parametrize("point", [[540, 1200], [0.5, 0.4], [-9, 3]])
+def test_points_on_another_scale_are_not_trained_on(write, point):
+    with pytest.raises(DataError, match=r":1: step 1: .* 20x40 screenshot"):
+        read_examples(DataFile(path=str(write(line({"action": "click", "coordinate": point})))))
 
 
 def test_training_reads_only_valid_steps_of_successful_episodes_unless_told(write):

@@ -1,11 +1,12 @@
 import gc
 import math
+import shutil
 
 import pytest
 import torch
 from conftest import SMOLVLM
 from safetensors.torch import load_file, save_file
-from test_fast_path import assert_same_gradient, load, logprobs, samples
+from test_fast_path import assert_same_gradient, gradient, load, logprobs, samples
 from tiny import FAMILIES, noise, prompts
 
 from tapwise.core import CheckpointError, ConfigError
@@ -81,6 +82,37 @@ def test_a_missing_tensor_is_an_error(tiny_model, tmp_path, rank, file):
         load(str(tmp_path))
 
 
+def test_an_adapter_is_refused_once_its_base_has_changed(tiny_model, tmp_path):
+    base = load(tiny_model("qwen3_vl"))
+    base.save(tmp_path / "base")
+    load(str(tmp_path / "base"), lora_rank=2).save(tmp_path / "adapter")
+    Learner(base, Objective()).update(samples(), 1e-2)
+    base.save(tmp_path / "base")
+    with pytest.raises(CheckpointError, match="has changed"):
+        load(str(tmp_path / "adapter"))
+    with pytest.raises(CheckpointError, match="has changed"):
+        load(str(tmp_path / "base"), lora_rank=2).restore(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("damage", ["cut", "gone"])
+@pytest.mark.parametrize("pattern", ["config.json", "model.*", "tokenizer*", "preprocessor*", "chat_template*"])
+def test_a_damaged_model_folder_is_named(tiny_model, tmp_path, pattern, damage):
+    folder = shutil.copytree(tiny_model("qwen3_vl"), tmp_path / "damaged")
+    for path in folder.glob(pattern):
+        path.write_text("version 1") if damage == "cut" else path.unlink()
+    with pytest.raises(ConfigError, match="damaged"):
+        load(str(folder))
+
+
+def test_the_head_holds_a_bounded_number_of_logits_with_the_same_gradient(tiny_model, monkeypatch):
+    expected = gradient(load(tiny_model("qwen3_vl"), fast_path=False))
+    vlm, rows = load(tiny_model("qwen3_vl")), []
+    monkeypatch.setattr(shared, "_HEAD_LOGITS", 7 * vlm.model.lm_head.out_features)
+    vlm.model.lm_head.register_forward_hook(lambda m, i, o: rows.append(len(o)))
+    assert_same_gradient(gradient(vlm), expected)
+    assert max(rows) == 7
+
+
 def test_memory_is_flat_over_updates_on_ever_new_screens(tiny_model, monkeypatch):
     monkeypatch.setattr(shared, "_FEATURE_BYTES", 10_000)
     monkeypatch.setattr(images, "_CACHE_BYTES", 200_000)
@@ -98,9 +130,10 @@ def test_memory_is_flat_over_updates_on_ever_new_screens(tiny_model, monkeypatch
 def test_no_micro_batch_exceeds_the_one_rehearsed_at_the_start(tiny_model):
     vlm, sizes = load(tiny_model("qwen3_vl"), micro_batch_tokens=200, max_prompt_tokens=90), []
     vlm.model.get_decoder().layers[0].mlp.register_forward_hook(lambda m, i, o: sizes.append(o.shape[1]))
-    assert rehearse(vlm, prompts()[0], reference=True) == sizes[0] >= 200
+    vlm.model.lm_head.register_forward_hook(lambda m, i, o: sizes.append(len(o)))
+    assert rehearse(vlm, prompts()[0], reference=True) == sizes[0] == sizes[1] >= 200
     Learner(vlm, Objective()).update(samples(), 1e-3)
-    assert len(sizes) > 2 and max(sizes[1:]) <= 200
+    assert len(sizes) > 4 and max(sizes[2:]) <= 200
 
 
 def test_running_out_of_memory_shows_at_the_start_with_the_cure(tiny_model):

@@ -25,6 +25,8 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
     [
         ({"rl.group_sise": 4}, "rl: unknown key 'group_sise', did you mean 'group_size'?"),
         ({"modle.path": "x"}, "unknown key 'modle', did you mean 'model'?"),
+        ({"updates": 4}, "did you mean 'rl.updates'?"),
+        ({"rl.spa": "papr"}, "rl.spa: Input should be 'paper', 'power' or 'off'"),
         ({"RL.updates": 4}, "did you mean 'rl'?"),
         ({"data.files": [{"path": "x", "wieght": 2}]}, "data.files.0: unknown key 'wieght', did you mean 'weight'?"),
         ({"rl.group_size": 1}, "rl.group_size: Input should be greater than or equal to 2, not 1"),

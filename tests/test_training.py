@@ -66,7 +66,7 @@ def test_the_best_checkpoint_is_kept_and_exported(smoke):
         (row["validation"], row["update"]) for row in read_metrics(out) if row["stage"] == "rl" and "validation" in row
     ]
     best = summary["stages"][-1]["best"]
-    assert (best["validation"], best["update"]) == max(scores)
+    assert (best["validation"], best["update"]) == max([*scores, (summary["stages"][2]["best"]["validation"], 0)])
     assert all((out / "checkpoints" / stage["best"]["checkpoint"]).is_dir() for stage in summary["stages"][1:])
     kept, exported = (
         load_file(f / "model.safetensors") for f in (out / "checkpoints" / best["checkpoint"], out / "model")
@@ -79,6 +79,7 @@ def test_the_exported_model_scores_the_same_under_eval(smoke, tmp_path):
     again = evaluate(str(out / "model"), tmp_path, summary["recipe"]["env"], episodes=12)
     assert again["by_template"] == summary["stages"][-1]["by_template"]
     assert again["policy"]["dialect"] == summary["recipe"]["dialect"]
+    assert again["policy"]["model"]["max_prompt_tokens"] == 160
 
 
 def test_reasons_appear_only_after_the_reasoning_stage(smoke):
@@ -154,6 +155,28 @@ def test_an_empty_task_pool_stops_the_run(smoke, tmp_path):
 def test_a_runaway_kl_stops_the_run_and_its_weights_are_not_kept(smoke, tmp_path):
     with pytest.raises(TrainingStoppedError, match=r"(?s)update 2: the KL .* ran away.*1-rl-0000000"):
         train("smoke", tmp_path, rl_from(smoke, lr=0.1, max_kl=0.5, checkpoint_every=1, updates=9))
+
+
+def test_a_collapse_is_seen_when_flat_groups_are_skipped(smoke, tmp_path):
+    with pytest.raises(TrainingStoppedError, match="ran away"):
+        train("smoke", tmp_path, rl_from(smoke, lr=0.1, max_kl=0.5, updates=9, skip_flat_groups=True, replay=False))
+
+
+def test_rl_that_only_does_harm_hands_on_its_starting_weights(smoke, tmp_path):
+    base, end = train("smoke", tmp_path, rl_from(smoke, lr=0.1, kl=0) | {"eval.validation_episodes": 12})["stages"]
+    assert end["best"]["update"] == 0 and end["mean_steps"] == base["mean_steps"]
+
+
+def test_weights_that_give_no_finite_loss_are_not_called_good(tmp_path):
+    with pytest.raises(TrainingStoppedError, match=r"(?s)not finite 3 times.*1-sft-0000000"):
+        train("smoke", tmp_path, SMALL | {"sft.lr": 1e30, "sft.checkpoint_every": 1, "sft.epochs": 4})
+
+
+def test_a_recipe_mended_before_any_training_may_use_the_same_folder(tmp_path):
+    settings = SMALL | {"stages": ["sft"]}
+    with pytest.raises(DataError, match=r"raise model\.max_reply_tokens"):
+        train("smoke", tmp_path, settings | {"model.max_reply_tokens": 2})
+    assert len(train("smoke", tmp_path, settings)["stages"]) == 2
 
 
 @pytest.mark.parametrize(("bad", "stops"), [({2}, False), ({3, 4, 5}, True)])

@@ -64,8 +64,9 @@ class Curriculum:
         self.epoch, self._queue = state["epoch"], [Task(*task) for task in state["queue"]]
         self.inherit(state)
 
-    def inherit(self, state: dict[str, Any]) -> None:
-        """Take over the failure history of the tasks that are in this pool too."""
-        for template, seed, *record in state["failing"]:
-            if Task(template, seed) in self._records:
-                self._records[Task(template, seed)] = _Record(*record)
+    def inherit(self, state: dict[str, Any]) -> int:
+        """Take over the failure history of the tasks that are in this pool too, and say how many those are."""
+        failing = {Task(template, seed): _Record(*record) for template, seed, *record in state["failing"]}
+        shared = {task: record for task, record in failing.items() if task in self._records}
+        self._records |= shared
+        return len(shared)

@@ -1,18 +1,27 @@
 """The base of every settings table: strict, frozen, and with errors that name the key."""
 
 import difflib
+import json
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from tapwise.core.errors import ConfigError
 
+_RECORD = "tapwise.json"
+
+
+def record_settings(folder: Path, **tables: dict[str, Any]) -> None:
+    """Note in a model's folder how it was trained."""
+    (folder / _RECORD).write_text(json.dumps({"format_version": 1, **tables}, indent=2) + "\n")
+
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of an error message: the nearest valid choice, or all of them."""
     choices = list(choices)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(word).lower(), choices, n=1, cutoff=0.5)
     return f"did you mean {nearest[0]!r}?" if nearest else f"the choices are {', '.join(choices)}"
 
 
@@ -34,8 +43,24 @@ class Settings(BaseModel):
     @classmethod
     def _known_keys(cls, values: Any) -> Any:
         if isinstance(values, dict) and (unknown := [key for key in values if key not in cls.model_fields]):
-            raise ValueError("; ".join(f"unknown key {key!r}, {suggest(key, cls.model_fields)}" for key in unknown))
+            raise ValueError("; ".join(f"unknown key {key!r}, {cls._hint(key)}" for key in unknown))
         return values
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        """A key that belongs in an inner table is pointed there."""
+        tables = {name: getattr(field.annotation, "model_fields", ()) for name, field in cls.model_fields.items()}
+        homes = [repr(f"{name}.{key}") for name, keys in tables.items() if key in keys]
+        return f"did you mean {' or '.join(homes)}?" if homes else suggest(key, cls.model_fields)
+
+    @classmethod
+    def recorded(cls, folder: Path, table: str) -> Self:
+        """What a model's folder records of these settings, or the defaults if tapwise did not train it."""
+        path = folder / _RECORD
+        try:
+            return cls.parse(json.loads(path.read_bytes()).get(table, {}) if path.exists() else {}, str(path))
+        except (ValueError, AttributeError) as error:
+            raise ConfigError(f"{path} is damaged: {error}") from None
 
     @classmethod
     def parse(cls, values: Any, source: str) -> Self:

@@ -21,7 +21,7 @@ def read_episodes(path: Path, image_root: Path | None = None, check_images: bool
     A screenshot's path is relative to the file. Under `image_root`, the longest tail of it that exists is taken.
     """
     path = path / "episodes.jsonl" if path.is_dir() else path
-    screenshot = cache(partial(_screenshot, path.parent, image_root, check_images))
+    screenshot = cache(partial(_screenshot, path.parent, image_root, check_images, {}))
     episodes, problems = [], []
     for number, line in _lines(path):
         try:
@@ -52,12 +52,14 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise DataError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _screenshot(folder: Path, root: Path | None, check: bool, name: str) -> Screenshot:
+def _screenshot(folder: Path, root: Path | None, check: bool, taken: dict[Path, list[str]], name: str) -> Screenshot:
     parts = [part for part in PureWindowsPath(name).parts if part != PureWindowsPath(name).anchor]
     candidates = [root.joinpath(*parts[i:]) for i in range(len(parts))] if root else []
     for candidate in [*candidates, folder / name.replace("\\", "/")] if check else []:
         try:
             if candidate.is_file() and (screenshot := Screenshot(candidate)).size:
+                if candidate in candidates and taken.setdefault(candidate, parts) != parts:
+                    raise ValueError(f"{name!r} and another screenshot would both be {candidate}; keep their folders")
                 return screenshot
         except (DataError, OSError) as error:
             raise ValueError(str(error)) from None
@@ -97,8 +99,10 @@ def _episode(row: Any, screenshot: Any, source: str) -> Episode:
     reward = row.get("reward", float(successful is not False))
     if reward is not None and not is_number(reward):
         raise ValueError(f"'reward' must be a number, not {reward!r:.60}")
-    if reward is not None and successful is not None and successful != (reward > 0.5):
-        raise ValueError(f"'is_successful' is {json.dumps(successful)} but 'reward' is {reward}; mend or remove one")
+    if successful is not None and successful != (reward is not None and reward > 0.5):
+        raise ValueError(
+            f"'is_successful' is {json.dumps(successful)} but 'reward' is {json.dumps(reward)}; mend or remove one"
+        )
     template, seed = _optional(row, "template", str), _optional(row, "seed", int)
     task = Task(template, seed) if template and seed is not None else None
     env, error_text = _optional(row, "env", str), _optional(row, "error", str)

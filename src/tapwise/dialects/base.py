@@ -1,18 +1,14 @@
 """What a dialect must do, and the settings that a trained model records."""
 
-import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 
 from pydantic import Field
 
-from tapwise.core import Action, ConfigError, Observation, Reply, Screenshot, Step
+from tapwise.core import Action, Observation, Reply, Screenshot, Step
 from tapwise.core.settings import Settings
 from tapwise.core.types import Prompt
-
-_FILE = "tapwise.json"
 
 
 class DialectSettings(Settings):
@@ -22,18 +18,6 @@ class DialectSettings(Settings):
     tree: bool = False  # whether the prompt holds the UI tree
     grid: int = Field(default=1000, ge=10)  # coordinates run from 0 to grid - 1
     max_pixels: int = Field(default=1_000_000, ge=1024)  # larger screenshots are shrunk
-
-    def save(self, folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps({"format_version": 1, "dialect": self.model_dump()}, indent=2) + "\n")
-
-    @classmethod
-    def load(cls, folder: Path) -> "DialectSettings":
-        """The settings that a model was trained with, or the defaults if tapwise did not train it."""
-        path = folder / _FILE
-        try:
-            return cls.parse(json.loads(path.read_bytes())["dialect"], str(path)) if path.exists() else cls()
-        except (ValueError, KeyError, TypeError) as error:
-            raise ConfigError(f"{path} is damaged: {error}") from None
 
 
 class Dialect(ABC):

@@ -58,7 +58,7 @@ def _import(name: str) -> Any:
         sys.path.append(here)
     try:
         factory = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, SyntaxError) as error:
         raise ConfigError(f"cannot load the environment {name}: {error}") from None
     if not callable(factory):
         raise ConfigError(f"{name} must be a class or function that makes an environment")

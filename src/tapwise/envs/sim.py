@@ -15,7 +15,7 @@ class SimEnv:
     """An episode succeeds if the checker passes and the agent has declared success, as in AndroidWorld."""
 
     def __init__(self, suite: str = "starter", width: int = COMPACT[0], height: int = COMPACT[1]) -> None:
-        if suite not in SUITES:
+        if suite not in list(SUITES):
             raise ConfigError(f"unknown suite {suite!r}, {suggest(suite, SUITES)}")
         self._suite, self._profile = SUITES[suite], Profile.of(width, height)
 

@@ -12,7 +12,8 @@ from tapwise.models.vlm import Vlm
 def rehearse(vlm: Vlm, prompt: Prompt, reference: bool) -> int:
     """Run a full micro-batch of the longest sequences that the settings allow, beside the optimiser's memory.
 
-    The sequences start with text and end as `prompt` does. Returns the micro-batch's size in tokens.
+    The sequences start with text and end as `prompt` does. Every position is scored, as when many replies share one
+    short prompt. Returns the micro-batch's size in tokens.
     """
     settings, real = vlm.settings, vlm.encoder.encode(prompt)
     reply = (vlm.encoder.end_id,) * settings.max_reply_tokens
@@ -28,7 +29,7 @@ def rehearse(vlm: Vlm, prompt: Prompt, reference: bool) -> int:
     tokens = sum(map(len, sequences))
     try:
         ballast = [torch.zeros_like(parameter) for parameter in vlm.trainable.values() for _ in range(2 + reference)]
-        vlm.logprobs(sequences, [reply] * len(sequences)).sum().backward()
+        vlm.logprobs(sequences, [reply[:1] * len(sequence) for sequence in sequences]).sum().backward()
         del ballast
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):

@@ -47,9 +47,16 @@ def _text_positions(start: int, end: int) -> np.ndarray:
 
 class Encoder:
     def __init__(self, folder: Path, model: Any, tile_pixels: int | None = None) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.images = ImageReader(folder, model.config, tile_pixels)
-        self.tokenizer.chat_template = chat_template(folder) or self.tokenizer.chat_template
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(folder)
+            self.images = ImageReader(folder, model.config, tile_pixels)
+            self.tokenizer.chat_template = chat_template(folder) or self.tokenizer.chat_template
+        except (OSError, ValueError, KeyError, ImportError) as error:
+            raise ConfigError(
+                f"cannot load the tokenizer and processor of {folder}: {str(error).strip():.300}"
+            ) from None
+        if self.images.token_id not in self.tokenizer.added_tokens_decoder:
+            raise ConfigError(f"{folder} has no tokenizer that knows the model's image token")
         if not self.tokenizer.chat_template:
             raise ConfigError(f"{folder} has no chat template")
         media = [self.images.token_id, getattr(model.config, "video_token_id", None)]
@@ -60,6 +67,8 @@ class Encoder:
         # Some templates take a list of parts from the user alone, and would print anyone else's as a Python list.
         self._parts_for_all = True
         self._parts_for_all = "\0" in self._render((("system", ("\0",)), ("user", ("?",))), True)
+        if len(self._tokenize((("user", ("?", None)),))) != 2:
+            raise ConfigError(f"the chat template of {folder} does not write one image token for an image")
         # The template shows what comes between the prompt and a reply, and which token closes the reply.
         before, _, after = self._render((("user", ("?",)), ("assistant", ("\0",))), False).partition("\0")
         lead = before.removeprefix(self._render((("user", ("?",)),), True))

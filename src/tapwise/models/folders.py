@@ -1,5 +1,6 @@
 """Finds, reads and writes Hugging Face model folders."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -17,6 +18,7 @@ from tapwise.core import CheckpointError, ConfigError
 
 POCKET = Path(__file__).parent / "pocket"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE_DIGEST = "base_digest.txt"
 
 
 def find(path: str) -> Path:
@@ -42,8 +44,9 @@ def read(folder: Path) -> Any:
         from peft import LoraConfig, get_peft_model
 
         config = LoraConfig.from_pretrained(folder)
-        adapted = get_peft_model(read(find(config.base_model_name_or_path)), config)
-        read_adapter(adapted, folder)
+        base = find(config.base_model_name_or_path)
+        adapted = get_peft_model(read(base), config)
+        read_adapter(adapted, folder, weights_digest(base))
         return adapted.merge_and_unload()
     try:
         model, report = AutoModelForImageTextToText.from_pretrained(
@@ -56,9 +59,23 @@ def read(folder: Path) -> Any:
     return model
 
 
-def read_adapter(adapted: Any, folder: Path) -> None:
+def weights_digest(folder: Path) -> str:
+    """Of samples from all through the weight files: enough to tell that a base model was trained further."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(1 << 14, size // 256)):
+                file.seek(offset)
+                digest.update(file.read(1 << 14))
+    return digest.hexdigest()
+
+
+def read_adapter(adapted: Any, folder: Path, base_digest: str) -> None:
     from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
+    if (folder / BASE_DIGEST).is_file() and (folder / BASE_DIGEST).read_text() != base_digest:
+        raise CheckpointError(f"the base model of {folder} has changed since that adapter was trained on it")
     try:
         weights = load_file(folder / ADAPTER_WEIGHTS)
     except (OSError, SafetensorError) as error:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from tapwise.core import Screenshot
 from tapwise.models import attention, tree
@@ -18,6 +19,7 @@ from tapwise.models.tree import Tree
 
 _FAMILIES = ("qwen2_5_vl", "qwen3_vl", "glm4v", *TILED)
 _FEATURE_BYTES = 512 << 20
+_HEAD_LOGITS = 32 << 20  # held at once
 _TOWER_BYTES = 32 << 20  # of pixels in one call of the vision tower
 
 
@@ -58,8 +60,21 @@ class SharedPath(nn.Module):
         hidden = self._run_tree(packed, None)
         nodes = np.concatenate([path[-len(tokens) :] for path, tokens in zip(packed.paths, targets, strict=True)])
         distinct, rows = np.unique(nodes, return_inverse=True)
-        logits = self.model.lm_head(hidden.index_select(0, self._tensor(distinct)))
-        return token_logprobs(logits, self._tensor(rows), self._tensor(np.concatenate(targets)), temperature)
+        hidden, tokens = hidden.index_select(0, self._tensor(distinct)), np.concatenate(targets)
+
+        def score(states: Tensor, rows: np.ndarray, tokens: np.ndarray) -> Tensor:
+            return token_logprobs(self.model.lm_head(states), self._tensor(rows), self._tensor(tokens), temperature)
+
+        size = max(1, _HEAD_LOGITS // self.model.lm_head.out_features)
+        if len(hidden) <= size:
+            return score(hidden, rows, tokens)
+        # One prompt can carry thousands of reply tokens. Their logits are made in chunks, and again for the gradient.
+        chunks = [np.flatnonzero(rows // size == i) for i in range(-(-len(hidden) // size))]
+        scores = [
+            checkpoint(score, states, rows[chunk] % size, tokens[chunk], use_reentrant=False)
+            for states, chunk in zip(hidden.split(size), chunks, strict=True)
+        ]
+        return torch.cat(scores).index_select(0, self._tensor(np.concatenate(chunks).argsort()))
 
     def sample(self, prompts: Sequence[Encoded], sampler: Sampler) -> None:
         """Finished rows drop out, and rows that have sampled the same tokens stay one row."""

@@ -12,6 +12,8 @@ from tapwise.data import read_episodes
 from tapwise.dialects import Dialect
 from tapwise.training.recipe import DataFile
 
+_SLACK = 0.02  # of the screen, by which a recorded point may overshoot its edge
+
 
 @dataclass(frozen=True)
 class Example:
@@ -34,6 +36,11 @@ class Example:
     def prompt(self, dialect: Dialect) -> Prompt:
         return dialect.prompt(self.step.observation, self.history)
 
+    def label(self, dialect: Dialect) -> str:
+        """The action alone, as reply text."""
+        assert self.step.reply.action
+        return dialect.write(self.step.reply.action, "", self.step.observation.screenshot.size)
+
 
 def read_examples(file: DataFile) -> list[Example]:
     """The valid steps of the file's successful episodes."""
@@ -47,7 +54,18 @@ def read_examples(file: DataFile) -> list[Example]:
     ]
     if not examples:
         raise DataError(f"{file.path} holds no successful episode with a valid step")
+    for example in examples:
+        _check_points(example)
     return examples
+
+
+def _check_points(example: Example) -> None:
+    """Coordinates on another scale than the image's would teach every tap in the wrong place."""
+    action, (width, height) = example.step.reply.action, example.step.observation.screenshot.size
+    for x, y in action.points if action else ():
+        inside = -_SLACK <= x / width <= 1 + _SLACK and -_SLACK <= y / height <= 1 + _SLACK
+        if not inside or (0 < x < 1 and 0 < y < 1):
+            raise DataError(f"{example.name}: ({x}, {y}) is not in the pixels of its {width}x{height} screenshot")
 
 
 def episodes_of(examples: Sequence[Example]) -> list[Episode]:

@@ -25,8 +25,7 @@ def export(context: Context) -> None:
     expected = score(trained)
     trained.fold_adapter()
     with atomic(context.out / "model") as folder:
-        trained.save(folder)
-        context.dialect.settings.save(folder)
+        context.save_model(folder)
         for weights in folder.glob("*.safetensors"):  # written readable by their owner alone
             shutil.copymode(folder / "config.json", weights)
         gap = (score(Vlm(ModelSettings(path=str(folder), device="cpu", fast_path=False))) - expected).abs().max().item()

@@ -1,6 +1,7 @@
 """The training loop that every stage runs in: updates, guards, validation and checkpoints."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -53,6 +54,8 @@ class Loop:
             vlm.path.forget()
         else:
             state.update = state.bad_updates = 0
+            if name == "rl" and stage.settings.validate_every:  # RL that only does harm must not be handed on
+                self._validate(name)
             self._checkpoint(name, stage, learner)
         with progress_bar(name, stage.total) as bar:
             while not stage.finished(state.update):
@@ -64,6 +67,8 @@ class Loop:
                     self._logged = time.monotonic()
                     log.info("%s: update %d of %d: %s", name, state.update, stage.total, note)
         if name in state.best:
+            if not state.best[name]["update"]:
+                log.warning("%s: no update validated as well as the starting weights, so those are kept", name)
             vlm.restore(self._folder.checkpoints / state.best[name]["checkpoint"])
 
     def _update(self, name: str, stage: Stage, learner: Learner) -> dict[str, float]:
@@ -72,17 +77,19 @@ class Loop:
         collected = time.monotonic()
         metrics = batch.metrics | learner.update(batch.samples, batch.lr)
         metrics |= {"collect_seconds": collected - started, "learn_seconds": time.monotonic() - collected}
-        measured = self._checkpoint_name(name)  # holds the weights that the metrics describe, if it was saved
+        # The metrics describe the weights that the last applied update left.
+        measured = state.update - state.bad_updates
         state.update += 1
         state.bad_updates = state.bad_updates + 1 if metrics["skipped"] else 0
         cause, limit = None, self._context.recipe.rl.max_kl
+        ran_away = metrics.get("kl", 0) > limit
         if state.bad_updates >= MAX_BAD_UPDATES:
             cause = f"the gradient was not finite {MAX_BAD_UPDATES} times running. Try a lower {name}.lr, or fp32"
-        elif metrics.get("kl", 0) > limit:
+        elif ran_away:
             cause = f"the KL to the reference ran away to {metrics['kl']:.3g}, past rl.max_kl = {limit}. Lower rl.lr"
-            if state.update > 1:
-                self._folder.discard(measured)
         if cause:
+            if measured and (ran_away or not math.isfinite(metrics["loss"])):
+                self._folder.discard(self._checkpoint_name(name, measured))
             self._metrics.write(name, state.update, metrics)
             raise TrainingStoppedError(f"{name} update {state.update}: {cause}")
         if metrics["skipped"]:
@@ -91,20 +98,23 @@ class Loop:
 
     def _finish_update(self, name: str, stage: Stage, learner: Learner, metrics: dict[str, float]) -> None:
         state, settings, last = self._state, stage.settings, stage.finished(self._state.update)
-        save = last or (state.update % settings.checkpoint_every == 0 and not state.bad_updates)
-        if settings.validate_every and (last or state.update % settings.validate_every == 0):
-            success = metrics["validation"] = self._play("validation", name)["success"]
-            log.info("%s: update %d: validation success %.3f", name, state.update, success)
-            if success >= state.best.get(name, {}).get("validation", 0):
-                state.best[name] = {
-                    "checkpoint": self._checkpoint_name(name),
-                    "update": state.update,
-                    "validation": success,
-                }
-                save = True
+
+        def due(every: int) -> bool:
+            return every > 0 and (last or (state.update % every == 0 and not state.bad_updates))
+
+        if due(settings.validate_every):
+            metrics["validation"] = self._validate(name)
         self._metrics.write(name, state.update, metrics)
-        if save:
+        if due(settings.checkpoint_every) or state.best.get(name, {}).get("update") == state.update:
             self._checkpoint(name, stage, learner)
+
+    def _validate(self, name: str) -> float:
+        state, success = self._state, self._play("validation", name)["success"]
+        log.info("%s: update %d: validation success %.3f", name, state.update, success)
+        if success >= state.best.get(name, {}).get("validation", 0):
+            checkpoint = self._checkpoint_name(name, state.update)
+            state.best[name] = {"checkpoint": checkpoint, "update": state.update, "validation": success}
+        return success
 
     def _play(self, split: Split, name: str) -> dict[str, Any]:
         context, settings, is_test = self._context, self._context.recipe.eval, split == "test"
@@ -124,15 +134,15 @@ class Loop:
         self._state.seconds -= self._clock - (now := time.monotonic())
         self._clock = now
 
-    def _checkpoint_name(self, name: str) -> str:
-        return f"{self._state.stage + 1}-{name}-{self._state.update:07}"
+    def _checkpoint_name(self, name: str, update: int) -> str:
+        return f"{self._state.stage + 1}-{name}-{update:07}"
 
     def _checkpoint(self, name: str, stage: Stage, learner: Learner) -> None:
         state, context = self._state, self._context
         self._tick()
-        with self._folder.checkpoint(self._checkpoint_name(name), state, context.recipe.keep_checkpoints) as folder:
-            context.vlm.save(folder)
-            context.dialect.settings.save(folder)
+        title = self._checkpoint_name(name, state.update)
+        with self._folder.checkpoint(title, state, context.recipe.keep_checkpoints) as folder:
+            context.save_model(folder)
             learner.save(folder)
             state.version, state.stage_state = context.vlm.version, stage.save(folder)
         # The last bits of cached features depend on what they were batched with, and a resumed run starts with none.

@@ -16,7 +16,7 @@ from tapwise.policies.scripted import SCRIPTS, ScriptedPolicy
 from tapwise.rollout.pool import Pool
 from tapwise.training.dataset import Example, episodes_of, read_examples, refuse_overlap
 from tapwise.training.recipe import DataFile, Recipe
-from tapwise.training.run_folder import EPISODES, failure_history
+from tapwise.training.run_folder import DEMONSTRATIONS, EPISODES
 from tapwise.training.stage import Context
 
 if TYPE_CHECKING:
@@ -31,8 +31,6 @@ def load_files(recipe: Recipe, pool: Pool) -> list[Example]:
         raise ConfigError(
             f"data.demonstrations needs an expert() method, which {recipe.env.name} lacks; use data.files"
         )
-    if recipe.rl.fcf_history:
-        failure_history(recipe.rl.fcf_history)
     examples = [example for file in recipe.data.files for example in read_examples(file)]
     episodes, tasks = episodes_of(examples), []
     held_out = [
@@ -71,7 +69,7 @@ def load_context(recipe: Recipe, pool: Pool, examples: list[Example], out: Path)
         find(recipe.reason.teacher)
     vlm = Vlm(recipe.model, recipe.seed)
     dialect = make_dialect(
-        DialectSettings.load(vlm.folder).model_copy(update=recipe.dialect.model_dump(exclude_unset=True))
+        DialectSettings.recorded(vlm.folder, "dialect").model_copy(update=recipe.dialect.model_dump(exclude_unset=True))
     )
     context = Context(recipe, vlm, dialect, pool, examples, out)
     _refuse_long(context)
@@ -86,7 +84,7 @@ def load_context(recipe: Recipe, pool: Pool, examples: list[Example], out: Path)
 
 def record_demonstrations(context: Context) -> None:
     """Add the expert's episodes to the context's examples. They are recorded once for each run."""
-    recipe, folder = context.recipe, context.out / "demonstrations"
+    recipe, folder = context.recipe, context.out / DEMONSTRATIONS
     if not recipe.data.demonstrations:
         return
     if not folder.exists():
@@ -103,6 +101,8 @@ def _refuse_long(context: Context) -> None:
     for example in context.examples:
         if (length := vlm.encoder.length(example.prompt(context.dialect))) > vlm.settings.max_prompt_tokens:
             raise DataError(_too_long(example.name, length, vlm))
+        if (length := len(vlm.encoder.encode_reply(example.label(context.dialect)))) > vlm.settings.max_reply_tokens:
+            raise DataError(f"{example.name}: its action takes {length} tokens; raise model.max_reply_tokens")
 
 
 def _too_long(name: str, length: int, vlm: "Vlm") -> str:

@@ -50,7 +50,8 @@ class ReasonStage:
             )
             if not self._kept:
                 raise TrainingStoppedError(
-                    f"the teacher {self.settings.teacher!r} never gave a reason and the recorded action"
+                    f"the teacher {self.settings.teacher!r} never gave a reason and the recorded action "
+                    "within model.max_reply_tokens"
                 )
             self._plan()
         chosen = [self._kept[i] for i in self._schedule.rows(update - self._start)]
@@ -67,15 +68,21 @@ class ReasonStage:
 
     def _bootstrap(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """Every matching reply of the teacher, rewritten in the student's dialect."""
-        context = self._context
-        for row, matches in self._matches(load_policy(self.settings.teacher, self.settings.temperature)):
+        context, limit, dropped = self._context, self._context.recipe.model.max_reply_tokens, 0
+        teacher = load_policy(self.settings.teacher, self.settings.temperature, context.recipe.model.device)
+        for row, matches in self._matches(teacher):
+            size = context.examples[row].step.observation.screenshot.size
             for _, reply in matches:
                 assert reply.action
-                text = context.dialect.write(
-                    reply.action, reply.thought, context.examples[row].step.observation.screenshot.size
-                )
-                if len(tokens := context.vlm.encoder.encode_reply(text)) <= context.recipe.model.max_reply_tokens:
+                tokens = context.vlm.encoder.encode_reply(context.dialect.write(reply.action, reply.thought, size))
+                if len(tokens) <= limit:
                     yield row, tokens
+                else:
+                    dropped += 1
+        if dropped:
+            log.warning(
+                "reason: dropped %d of the teacher's replies, longer than model.max_reply_tokens = %d", dropped, limit
+            )
 
     def _refine(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """For each step, the model's closest matching reply; of equally close ones, the likeliest."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tapwise.algorithms.credit import Spa
 from tapwise.core import ConfigError
@@ -70,7 +70,7 @@ class RlSettings(StageSettings):
     kl: float = Field(default=0.001, ge=0)
     max_kl: float = Field(default=2.0, gt=0)  # for a token, on average
     skip_flat_groups: bool = False  # saves their compute, and loses only their KL term
-    spa: Spa | bool = "paper"
+    spa: Spa = "paper"
     spa_alpha: float = Field(default=1.0, gt=0, le=1)
     replay: bool = True
     replay_size: int = Field(default=256, ge=1)
@@ -82,10 +82,16 @@ class RlSettings(StageSettings):
     fcf_history: str | None = None  # an earlier run's RL checkpoint
     save_episodes_every: int = Field(default=1, ge=0)  # updates; 0: never
 
+    @field_validator("spa", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        """It takes true and false, as the other parts do."""
+        return ("paper" if value else "off") if isinstance(value, bool) else value
+
 
 class Recipe(Settings):
     format_version: Literal[1] = 1
-    seed: int = 0
+    seed: int = Field(default=0, ge=0, lt=2**63)
     stages: list[Literal["sft", "reason", "rl"]] = Field(default=["sft", "reason", "rl"], min_length=1)
     keep_checkpoints: int = Field(default=3, ge=2)  # the latest ones, besides each stage's best
     model: ModelSettings = ModelSettings()

@@ -8,7 +8,7 @@ from random import Random
 from statistics import fmean
 from typing import Any
 
-from tapwise.algorithms.credit import Spa, Trajectory, group_advantages, prune_negatives, shaped_rewards, to_samples
+from tapwise.algorithms.credit import Trajectory, group_advantages, prune_negatives, shaped_rewards, to_samples
 from tapwise.algorithms.curriculum import Curriculum
 from tapwise.algorithms.replay import PositiveReplay
 from tapwise.core import Episode, Screenshot, StopReason, TrainingStoppedError
@@ -31,13 +31,10 @@ class RlStage:
         self.settings = s = context.recipe.rl
         self.objective = Objective(s.grad_clip, s.weight_decay, s.clip, s.kl, s.temperature)
         self.total = s.updates
-        self._spa: Spa = s.spa if isinstance(s.spa, str) else "paper" if s.spa else "off"
         self._replay = PositiveReplay(s.replay_size, s.replay_kappa, s.replay_gamma)
         self._curriculum = Curriculum(
             draw_tasks(context.pool.budgets, "train", s.tasks, self._seed, "rl"), self._seed, s.fcf
         )
-        if s.fcf and s.fcf_history:
-            self._curriculum.inherit(failure_history(s.fcf_history))
         self._flat_updates = 0
 
     def finished(self, update: int) -> bool:
@@ -45,6 +42,9 @@ class RlStage:
 
     def batch(self, update: int) -> Batch:
         context, s = self._context, self.settings
+        if not update and s.fcf and s.fcf_history:
+            count = self._curriculum.inherit(failure_history(s.fcf_history))
+            log.info("rl: %d failing tasks of rl.fcf_history are in this pool; pools of one seed share tasks", count)
         tasks = self._curriculum.draw(s.groups)
         jobs = [
             (task, derive_seed(self._seed, "rl", update, g, i))
@@ -61,7 +61,7 @@ class RlStage:
                 append_episodes(context.out / EPISODES, played, stage="rl", update=update + 1, group=g)
             if group := [episode for episode in played if episode.reward is not None]:
                 self._curriculum.report(task, any(episode.success for episode in group))
-                shaped = shaped_rewards(group, self._spa, s.spa_alpha)
+                shaped = shaped_rewards(group, s.spa, s.spa_alpha)
                 advantages = group_advantages(shaped)
                 fresh += [
                     _trajectory(e, a, update * s.groups + g) for e, a in zip(group, advantages, strict=True) if e.steps
@@ -77,7 +77,10 @@ class RlStage:
         batch = fresh + replayed
         if s.prune_negatives:
             batch = prune_negatives(batch, s.negatives_per_positive, Random(derive_seed(self._seed, "prune", update)))
-        samples = [sample for sample in to_samples(batch) if sample.advantage or (s.kl and not s.skip_flat_groups)]
+        samples = to_samples(batch)
+        # A batch with no signal at all stays whole: a collapsed policy gives such batches, and its KL must be seen.
+        if not s.kl or (s.skip_flat_groups and any(sample.advantage for sample in samples)):
+            samples = [sample for sample in samples if sample.advantage]
         metrics = _episode_metrics(episodes) | {
             "reward": fmean(rewards),
             "entropy": -fmean(value for t in fresh for step in t.steps for value in step.logprobs),

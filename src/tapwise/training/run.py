@@ -7,16 +7,18 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tapwise.core import CheckpointError, TrainingStoppedError
+from tapwise.core import CheckpointError, InputError, TrainingStoppedError
 from tapwise.core.files import write_json
 from tapwise.evaluation.scores import versions
 from tapwise.rollout.pool import Pool
 from tapwise.training.dataset import fingerprint
 from tapwise.training.prepare import load_context, load_files, record_demonstrations
 from tapwise.training.recipe import Recipe, load_recipe
-from tapwise.training.run_folder import FORMAT_VERSION, SUMMARY, RunFolder, State, read_state
+from tapwise.training.run_folder import FORMAT_VERSION, SUMMARY, RunFolder, State, failure_history, read_state
 
 log = logging.getLogger(__name__)
+
+_GO_ON = "to go on with other settings, make it the model.path of a run with a new --out"
 
 
 def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -29,7 +31,7 @@ def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | No
         try:
             return _train(plan, folder, pool)
         except TrainingStoppedError as error:
-            kept = "".join(f"\nThe last good checkpoint is {path}" for path in folder.saved()[-1:])
+            kept = "".join(f"\nThe last good checkpoint is {path}; {_GO_ON}" for path in folder.saved()[-1:])
             raise TrainingStoppedError(f"training stopped: {error}{kept}") from None
 
 
@@ -46,6 +48,8 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
         raise CheckpointError(f"rl.updates cannot change: {folder.path} has gone on to a later stage")
     if "rl.updates" in changed and recipe.stages[state.stage] == "rl" and recipe.rl.updates < state.update:
         raise CheckpointError(f"rl.updates cannot fall to {recipe.rl.updates}: {folder.path} has made {state.update}")
+    if recipe.rl.fcf_history and not latest:
+        failure_history(recipe.rl.fcf_history)
 
     # Imported here, so that a refusal does not wait for torch.
     from tapwise.training.export import export
@@ -55,7 +59,12 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
 
     context = load_context(recipe, pool, examples, folder.path)
     changes = folder.begin(recipe, data, state)
-    record_demonstrations(context)
+    try:
+        record_demonstrations(context)
+    except InputError:
+        if not latest:  # nothing was trained, so the mended recipe may use the same folder
+            folder.abandon()
+        raise
     if latest:
         log.info("resuming from %s", latest)
     with closing(MetricsLog(folder.path)) as metrics:

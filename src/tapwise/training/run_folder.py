@@ -16,6 +16,7 @@ from tapwise.training.recipe import Recipe
 
 FORMAT_VERSION = 1
 EPISODES, EVALUATION, METRICS, SUMMARY = "episodes.jsonl", "evaluation.jsonl", "metrics.jsonl", "summary.json"
+DEMONSTRATIONS = "demonstrations"
 CHANGEABLE = (
     "model.micro_batch_tokens",
     "model.sample_batch_tokens",
@@ -113,6 +114,11 @@ class RunFolder:
         for leftover in self.checkpoints.glob(f"*{PARTIAL}"):
             remove(leftover)
         return history
+
+    def abandon(self) -> None:
+        """Undo the start of a run that has trained nothing."""
+        for name in (DEMONSTRATIONS, DEMONSTRATIONS + PARTIAL, EPISODES, EVALUATION, METRICS, _RUN):
+            remove(self.path / name)
 
     def saved(self) -> list[Path]:
         """The complete checkpoints, oldest first."""

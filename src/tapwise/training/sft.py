@@ -64,9 +64,8 @@ class SftStage:
         context, pairs = self._context, []
         for row in self._schedule.rows(update):
             example = context.examples[row]
-            assert example.step.reply.action
-            text = context.dialect.write(example.step.reply.action, "", example.step.observation.screenshot.size)
-            pairs.append((example.prompt(context.dialect), context.vlm.encoder.encode_reply(text)))
+            label = context.vlm.encoder.encode_reply(example.label(context.dialect))
+            pairs.append((example.prompt(context.dialect), label))
         return Batch(supervised(pairs), self._schedule.lr(update))
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tapwise.core.settings import record_settings
 from tapwise.core.types import Sample
 from tapwise.dialects import Dialect
 from tapwise.rollout.pool import Pool
@@ -23,6 +24,12 @@ class Context:
     pool: Pool
     examples: list[Example]
     out: Path
+
+    def save_model(self, folder: Path) -> None:
+        """With the settings that evaluating it needs."""
+        self.vlm.save(folder)
+        limits = self.recipe.model.model_dump(include={"max_prompt_tokens", "max_reply_tokens"})
+        record_settings(folder, dialect=self.dialect.settings.model_dump(), model=limits)
 
 
 @dataclass(frozen=True)

@@ -106,4 +106,3 @@ def write_blank(folder: Path, labels: Iterable[str], seed: int) -> None:
         ("video_preprocessor_config.json", {"video_processor_type": "Qwen3VLVideoProcessor"}),
     ]:
         (folder / name).write_text(json.dumps(kind | images, indent=2) + "\n")
-    DIALECT.save(folder)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tapwise.core.seeds import derive_seed
+from tapwise.core.settings import record_settings
 from tapwise.models.settings import ModelSettings
 from tapwise.models.shared import SharedPath
 from tapwise.models.vlm import Vlm
@@ -105,6 +106,6 @@ def build_pocket(out: Path, seed: int, steps: int) -> float:
                 right = 0.0
         out.mkdir(parents=True, exist_ok=True)
         vlm.save(out)
-    DIALECT.save(out)
+    record_settings(out, dialect=DIALECT.model_dump())
     with torch.no_grad():
         return sum(tutor.answers(list(islice(stream, _BATCH)))[1] for _ in range(20)) / 20
