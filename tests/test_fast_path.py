@@ -109,6 +109,18 @@ def test_each_screenshot_and_prefix_is_computed_once(tiny_model):
     assert seen["tokens"][1:] == [length] + [1] * 5
 
 
+def test_all_layers_keep_one_mask_for_the_backward_pass(tiny_model):
+    vlm, masks = load(tiny_model("qwen3_vl")), []
+
+    def keep(tensor):
+        masks.extend([tensor] if tensor.ndim == 4 and tensor.isneginf().any() else [])
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        logprobs(vlm, samples())
+    assert len(masks) == 3 and len({mask.data_ptr() for mask in masks}) == 1
+
+
 def test_activation_checkpointing_recomputes_the_layers(tiny_model):
     vlm, calls = load(tiny_model("qwen3_vl"), activation_checkpointing=True), []
     vlm.model.get_decoder().layers[0].self_attn.register_forward_pre_hook(lambda m, i: calls.append(m.training))

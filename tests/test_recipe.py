@@ -43,6 +43,28 @@ def test_bad_settings_are_named(overrides, message):
         load_recipe("smoke", overrides)
 
 
+def test_bad_keys_are_named_with_their_lines(tmp_path):
+    lines = [
+        "[rl]",
+        "",
+        "updatse = 3",
+        "[[data.files]]",
+        "path = 'a'",
+        "[[data.files]]",
+        "path = 4",
+        "[sft]",
+        "lr = -1",
+    ]
+    (path := tmp_path / "r.toml").write_text("\n".join(lines))
+    with pytest.raises(ConfigError) as error:
+        load_recipe(path)
+    assert re.findall(r"r\.toml:(\d+): ([\w.]+)", str(error.value)) == [
+        ("7", "data.files.1.path"),
+        ("9", "sft.lr"),
+        ("3", "rl"),
+    ]
+
+
 def test_bad_files_are_named(tmp_path):
     (path := tmp_path / "r.toml").write_text("seed = 1\nseed = = 2\n")
     with pytest.raises(ConfigError, match=r"r\.toml .* line 2"):

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -63,8 +64,8 @@ class Settings(BaseModel):
             raise ConfigError(f"{path} is damaged: {error}") from None
 
     @classmethod
-    def parse(cls, values: Any, source: str) -> Self:
-        """Validate, reporting every problem as a ConfigError that starts with `source`."""
+    def parse(cls, values: Any, source: str, line_of: Mapping[str, int] | None = None) -> Self:
+        """Validate, reporting every problem as a ConfigError that starts with `source` and the key's line."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -74,5 +75,7 @@ class Settings(BaseModel):
                 text = problem["msg"].removeprefix("Value error, ")
                 if problem["type"] not in ("value_error", "missing"):
                     text += f", not {problem['input']!r:.60}"
-                lines.append(": ".join(filter(None, [source, where, text])))
+                key = ".".join([*map(str, problem["loc"]), *re.findall(r"unknown key '(.*?)'", text)[:1]])
+                place = f"{source}:{line_of[key]}" if line_of and key in line_of else source
+                lines.append(": ".join(filter(None, [place, where, text])))
             raise ConfigError("\n".join(lines)) from None

@@ -4,7 +4,7 @@ Queries go in blocks of consecutive nodes. In depth-first order, a block can see
 first node, so each block gathers just those keys and no mask over the whole tree is ever built.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,14 @@ class Blocks:
     keys: Tensor  # [blocks, keys]: node numbers
     mask: Tensor  # [blocks, 1, queries, keys]: which of them each query sees
     store: KeyValueStore | None = None
+    _biases: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict)
+
+    def bias(self, repeats: int, dtype: torch.dtype) -> Tensor:
+        """The mask as attention takes it. All layers share one, or each would keep its own for the backward pass."""
+        if (repeats, dtype) not in self._biases:
+            bias = torch.zeros_like(self.mask, dtype=dtype).masked_fill(~self.mask, -torch.inf)
+            self._biases[repeats, dtype] = bias.repeat(1, 1, repeats, 1)
+        return self._biases[repeats, dtype]
 
     @classmethod
     def of(cls, tree: Tree, device: torch.device, store: KeyValueStore | None = None) -> "Blocks":
@@ -75,16 +83,16 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if blocks is None:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **kwargs)
-    _, heads, count, width = query.shape
+    (_, heads, count, width), dtype = query.shape, value.dtype
     groups, (many, _, size, _) = key.shape[1], blocks.mask.shape
-    pairs = torch.stack([key[0].transpose(0, 1), value[0].transpose(0, 1).to(key.dtype)], 1)
+    pairs = torch.stack([key[0].transpose(0, 1).to(dtype), value[0].transpose(0, 1)], 1)
     if blocks.store:
         pairs = blocks.store.append(module.layer_idx, pairs)
     key, value = pairs.index_select(0, blocks.keys.flatten()).view(many, -1, 2, groups, width).permute(2, 0, 3, 1, 4)
     # Query heads that share a key head are laid side by side as further queries, so keys are not repeated.
-    query = functional.pad(query[0].transpose(0, 1), (0, 0, 0, 0, 0, many * size - count))
+    query = functional.pad(query[0].transpose(0, 1).to(dtype), (0, 0, 0, 0, 0, many * size - count))
     query = query.view(many, size, heads, width).transpose(1, 2).reshape(many, groups, -1, width)
-    mask = blocks.mask.repeat(1, 1, heads // groups, 1)
+    mask = blocks.bias(heads // groups, dtype)
     output = functional.scaled_dot_product_attention(query, key, value, mask, scale=kwargs.get("scaling"))
     return output.reshape(many, heads, size, width).transpose(1, 2).reshape(1, -1, heads, width)[:, :count], None
 

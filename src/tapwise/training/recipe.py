@@ -1,6 +1,8 @@
 """Recipes: every setting of a run, validated before any work starts."""
 
+import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -134,10 +136,22 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     if path.stat().st_size > MAX_BYTES:
         raise ConfigError(f"{path} is larger than a recipe may be ({MAX_BYTES:,} bytes)")
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
     assign(table, overrides or {})
-    return Recipe.parse(table, str(name))
+    return Recipe.parse(table, str(name), {key: n for key, n in _key_lines(text) if key not in (overrides or {})})
+
+
+def _key_lines(text: str) -> Iterator[tuple[str, int]]:
+    """Where the plainly written keys stand, for error messages: tomllib does not say."""
+    prefix, items = "", Counter[str]()
+    for number, line in enumerate(text.split("\n"), 1):
+        if header := re.match(r"\s*\[(\[?)\s*([\w.-]+)\s*\]", line):
+            yield header[2], number
+            prefix = f"{header[2]}.{items[header[2]]}." if header[1] else f"{header[2]}."
+            items[header[2]] += 1
+        elif key := re.match(r"\s*([\w.-]+)\s*=", line):
+            yield prefix + key[1], number

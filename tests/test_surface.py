@@ -1,0 +1,39 @@
+"""What users' programs may rely on. Add to it; take nothing away."""
+
+import dataclasses
+import inspect
+
+import pytest
+
+from tapwise import core, data, envs, evaluation, training
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        (training.train, "recipe out overrides"),
+        (evaluation.evaluate, "policy out env episodes seed split temperature"),
+        (data.read_episodes, "path image_root check_images"),
+        (envs.check_env, "env seeds"),
+    ],
+)
+def test_functions_keep_their_parameters(function, parameters):
+    names = parameters.split()
+    assert list(inspect.signature(function).parameters)[: len(names)] == names
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("Action", "name coordinate coordinate2 text button time status"),
+        ("Observation", "goal screenshot tree app done"),
+        ("Reply", "action thought text error"),
+        ("Step", "observation reply boxes"),
+        ("Episode", "goal steps reward stop task env error"),
+        ("Task", "template seed"),
+    ],
+)
+def test_types_keep_their_fields(name, fields):
+    names = fields.split()
+    assert name in core.__all__
+    assert [field.name for field in dataclasses.fields(getattr(core, name))][: len(names)] == names
