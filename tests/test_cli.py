@@ -68,7 +68,10 @@ def test_the_environment_in_the_docs_passes_the_checker_and_trains(tmp_path):
 
 
 def interrupt(arguments, out, pattern, delay, how):
+    # A shell's background jobs ignore Ctrl-C, and so would their children.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([*COMMAND, *arguments, "--out", out], stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, inherited)
     while not any(out.glob(pattern)):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.002)
