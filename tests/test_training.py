@@ -277,5 +277,5 @@ def test_reward_really_rises(tmp_path):
     settings |= {"rl.checkpoint_every": 99, "rl.save_episodes_every": 0, "env.devices": 64}
     _, start, end = train("smoke", tmp_path, settings)["stages"]
     rewards = [row["reward"] for row in read_metrics(tmp_path) if row["stage"] == "rl"]
-    assert sum(rewards[-8:]) / 8 > sum(rewards[:8]) / 8 + 0.15
+    assert sum(rewards[-8:]) / 8 > sum(rewards[:2]) / 2 + 0.2
     assert end["success"] > start["success"] + 0.15
