@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 
 from tapwise.core import Action, ConfigError, EnvError, Observation, Reply, Screenshot, Task
 from tapwise.core.settings import suggest
+from tapwise.core.uitree import NOT_XML
 from tapwise.envs.miniwob_experts import EXPERTS
 
 if TYPE_CHECKING:
@@ -55,7 +56,6 @@ _KEYS = {
     "dpad_left": ("ArrowLeft",),
     "dpad_right": ("ArrowRight",),
 }
-_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class _Chromium:
@@ -215,7 +215,7 @@ async def _perform(page: "Page", action: Action) -> None:
     if not all(0 <= x < WIDTH and 0 <= y < HEIGHT for x, y in points):
         return
     seconds = min(action.time or 0, MAX_WAIT)
-    text = _NOT_XML.sub("", action.text or "")
+    text = NOT_XML.sub("", action.text or "")
     match action.name:
         case "click" | "long_press":
             await page.mouse.click(*points[0], delay=1000 * seconds)
@@ -243,8 +243,8 @@ def _tree(nodes: list[dict[str, Any]]) -> str:
     for node in nodes:
         attributes = {
             "class": f"android.widget.{node['widget']}",
-            "text": _NOT_XML.sub("", node["text"]),
-            "content-desc": _NOT_XML.sub("", node.get("description", "")),
+            "text": NOT_XML.sub("", node["text"]),
+            "content-desc": NOT_XML.sub("", node.get("description", "")),
             **{flag: str(node.get(flag, False)).lower() for flag in ("checkable", "checked", "clickable", "focused")},
             "bounds": "[{},{}][{},{}]".format(*(round(edge * SCALE) for edge in node["box"])),
         }

@@ -1,9 +1,9 @@
 """The uiautomator-style dump of a screen."""
 
-import re
 from collections.abc import Sequence
 from xml.sax.saxutils import quoteattr
 
+from tapwise.core.uitree import NOT_XML
 from tapwise.sim.layout import Element, Profile
 
 _CLASSES = {
@@ -16,7 +16,6 @@ _CLASSES = {
     "button": "Button",
     "toast": "Toast",
 }
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def on_top(elements: Sequence[Element]) -> list[Element]:
@@ -37,7 +36,7 @@ def dump(profile: Profile, elements: Sequence[Element], package: str) -> str:
         }
         nodes.append(
             f'<node class="android.widget.{_CLASSES[e.kind] if e.checked is None else "Switch"}" '
-            f"text={quoteattr(_NOT_XML.sub('?', text))} content-desc={quoteattr(description)} "
+            f"text={quoteattr(NOT_XML.sub('?', text))} content-desc={quoteattr(description)} "
             + "".join(f'{name}="{str(value).lower()}" ' for name, value in flags.items())
             + 'bounds="[{},{}][{},{}]"/>'.format(*e.box)
         )
