@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from tapwise.core.actions import Action, Box
 from tapwise.core.screenshot import Screenshot
@@ -25,6 +26,7 @@ class Observation:
     tree: str | None = None  # uiautomator-style XML
     app: str | None = None
     done: bool = False  # the environment has ended the episode
+    instruction: str = ""  # what to do in this one step, where a benchmark tells the agent
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,36 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Labels:
+    """What an episode file says of a step, besides its action and its boxes."""
+
+    instruction: str = ""  # `step_instruction`
+    annotation: str = "GOOD"  # or HARMFUL or NEUTRAL
+    train_box: Box | None = None  # the one box that UI-S1's training reward sees
+    eval_boxes: tuple[Box, ...] = ()  # the boxes that UI-S1's evaluator sees
+
+
+class Verdict(NamedTuple):
+    type_match: bool
+    exact_match: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How a reply to a recorded screenshot compares with what was done there."""
+
+    recorded: "Step"
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
 class Step:
     observation: Observation
     reply: Reply
     boxes: tuple[Box, ...] = ()  # elements under the action's point, where an episode file gives them
+    labels: Labels = Labels()
+    comparison: Comparison | None = None  # in a replayed episode
+    patch: Reply | None = None  # what later prompts showed in place of the reply
 
 
 @dataclass(frozen=True)

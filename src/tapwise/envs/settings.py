@@ -1,14 +1,11 @@
 """Names an environment and says how its episodes run."""
 
-import importlib
 import inspect
-import sys
-from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from tapwise.core import ConfigError
+from tapwise.core import ConfigError, plugins
 from tapwise.core.settings import Settings, suggest
 from tapwise.envs.base import Env
 
@@ -31,7 +28,8 @@ class EnvSettings(Settings):
         return len(self.addresses) or self.devices
 
     def make(self, index: int = 0) -> Env:
-        factory = _import(BUILT_IN.get(self.name, self.name))
+        if not callable(factory := plugins.load("environment", self.name, BUILT_IN)):
+            raise ConfigError(f"{self.name} must be a class or function that makes an environment")
         arguments = self.options | ({"address": self.addresses[index]} if self.addresses else {})
         signature = inspect.signature(factory)
         try:
@@ -48,18 +46,3 @@ class EnvSettings(Settings):
             if name not in offered:
                 raise ConfigError(f"{self.name} has no template {name!r}, {suggest(name, offered)}")
         return {name: self.max_steps or offered[name] for name in self.templates or offered}
-
-
-def _import(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    if not (module and attribute) or module.startswith("."):
-        raise ConfigError(f"unknown environment {name!r}, {suggest(name, BUILT_IN)} Name your own as module:attribute")
-    if (here := str(Path.cwd())) not in sys.path and name not in BUILT_IN.values():
-        sys.path.append(here)
-    try:
-        factory = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise ConfigError(f"cannot load the environment {name}: {error}") from None
-    if not callable(factory):
-        raise ConfigError(f"{name} must be a class or function that makes an environment")
-    return factory

@@ -1,0 +1,1 @@
+"""For people who run UI-S1 or verl: their command lines and their checkpoints."""
