@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -12,9 +13,12 @@ from tapwise.core.types import Prompt
 
 
 class DialectSettings(Settings):
+    """A key that is left out takes the dialect's own default. These are the `tapwise` dialect's."""
+
     name: str = "tapwise"
     system_prompt: str | None = None  # None: the dialect's own
     history: int = Field(default=8, ge=0)  # past steps in the prompt
+    images: int = Field(default=1, ge=1)  # screenshots in the prompt, the current one included
     tree: bool = False  # whether the prompt holds the UI tree
     grid: int = Field(default=1000, ge=10)  # coordinates run from 0 to grid - 1
     max_pixels: int = Field(default=1_000_000, ge=1024)  # larger screenshots are shrunk
@@ -23,15 +27,20 @@ class DialectSettings(Settings):
 class Dialect(ABC):
     """How one model family is prompted and how it writes actions. Training and evaluation share it."""
 
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for the settings that the user leaves out
+    stop: tuple[str, ...] = ()  # where a server may end a reply
+
     def __init__(self, settings: DialectSettings) -> None:
-        self.settings = settings
+        chosen = settings.model_dump() | dict(self.defaults) | settings.model_dump(exclude_unset=True)
+        self.settings = DialectSettings.parse(chosen, f"the dialect {settings.name}")
 
     @abstractmethod
-    def prompt(self, observation: Observation, history: Sequence[Step]) -> Prompt: ...
+    def prompt(self, observation: Observation, history: Sequence[Step]) -> Prompt:
+        """Never raises. `history` may lack its oldest steps, and may hold invalid replies."""
 
     @abstractmethod
     def write(self, action: Action, thought: str, size: tuple[int, int]) -> str:
-        """The reply text for an action on a screenshot of this size."""
+        """The reply text for an action on a screenshot of this size. ValueError if the family cannot express it."""
 
     @abstractmethod
     def parse(self, text: str, size: tuple[int, int]) -> Reply:
