@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from tapwise.core import Action, DataError, Observation, Reply, Screenshot, Step
-from tapwise.data import read_episodes, reading
+from tapwise.data import lines, read_episodes
 from tapwise.data.match import match_score
 from tapwise.data.writing import append_episodes
 from tapwise.evaluation import evaluate
@@ -79,7 +79,7 @@ def test_every_bad_line_is_named_at_once(write, tmp_path):
 
 
 def test_a_line_past_the_limit_is_refused(write, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_LINE", 50)
+    monkeypatch.setattr(lines, "MAX_LINE", 50)
     with pytest.raises(DataError, match=r":1: the line is longer"):
         read_episodes(write(line()))
 

@@ -1,0 +1,216 @@
+"""The one pass over an episode file. Reading, validating, counting and converting all go through it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tapwise.core import Action, StopReason
+from tapwise.core.actions import Box, is_number
+from tapwise.core.uitree import read_nodes
+from tapwise.data.geometry import misplaced
+from tapwise.data.images import Found, Images
+from tapwise.data.lines import parse, read_lines
+from tapwise.data.problems import UNREADABLE, Problem
+from tapwise.data.swipes import OPPOSITE, Converter, Swipes
+from tapwise.data.writing import FORMAT_VERSION
+
+ANNOTATIONS = ("GOOD", "HARMFUL", "NEUTRAL")
+_FAILURES = ("env_error", "server_error")  # may come before a goal is known
+_STEPLESS = (*_FAILURES, "prompt_too_long", "env_done")
+_NAMES = {str: "string", int: "integer", bool: "true or false", dict: "object", list: "list"}
+_EPISODE = dict.fromkeys(("goal", "stop_reason", "template", "env", "error"), str) | {
+    "format_version": int,
+    "seed": int,
+    "steps": list,
+    "is_successful": bool,
+}
+_STEP = dict.fromkeys(("screenshot", "error", "thought", "motivation", "reply", "ui_tree", "app"), str) | {
+    "action_content": dict,
+    "check_options": dict,
+}
+
+
+class CheckedStep(NamedTuple):
+    row: dict[str, Any]
+    action: Action | None  # a swipe is the finger's path by now
+    image: Found | None
+    boxes: tuple[Box, ...]
+    train_box: Box | None
+    eval_boxes: tuple[Box, ...]
+
+
+@dataclass
+class Line:
+    """One line of a file. Its row and steps are to be trusted only if nothing makes it `unreadable`."""
+
+    number: int
+    row: dict[str, Any] = field(default_factory=dict)
+    steps: list[CheckedStep] = field(default_factory=list)
+    reward: float | None = None
+    problems: list[Problem] = field(default_factory=list)
+
+    def note(self, kind: str, message: str, step: int | None = None) -> None:
+        self.problems.append(Problem(kind, self.number, step, message))
+
+    @property
+    def unreadable(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.kind in UNREADABLE]
+
+    @property
+    def success(self) -> bool:
+        return self.reward is not None and self.reward > 0.5
+
+    @property
+    def terminates(self) -> bool:
+        return any(step.action and step.action.name == "terminate" for step in self.steps)
+
+
+class Checker:
+    """Checks one file. Without `images`, nothing that needs a screenshot is checked."""
+
+    def __init__(self, images: Images | None, swipes: Swipes = "finger") -> None:
+        self.images, self.swipes, self._converted = images, Converter(swipes), Converter("finger")
+
+    def scan(self, path: Path) -> Iterator[Line]:
+        for number, text in read_lines(path):
+            line = Line(number)
+            try:
+                row = parse(text)
+            except ValueError as error:
+                line.note("json", f"{error}; a line holds one episode")
+            else:
+                self._episode(line, row)
+            yield line
+
+    def _episode(self, line: Line, row: Any) -> None:
+        if not isinstance(row, dict):
+            return line.note("field", "an episode is an object with 'goal' and 'steps'")
+        line.row = row
+        fields = _typed(line, None, row, _EPISODE)
+        if (fields.get("format_version") or 1) > FORMAT_VERSION:
+            return line.note("field", f"format version {row['format_version']} needs a newer tapwise")
+        stop = (fields.get("stop_reason") or "").lower()
+        if stop and stop not in StopReason.__members__.values():
+            line.note("field", f"'stop_reason' must be one of {', '.join(StopReason)}, not {stop!r:.60}")
+        if fields.get("goal") is row.get("goal") and not (row.get("goal") or "").strip() and stop not in _FAILURES:
+            line.note("field", "'goal' is missing or blank")
+        if fields.get("steps") is row.get("steps") and not row.get("steps") and stop not in _STEPLESS:
+            line.note("field", "'steps' is missing or empty")
+        if row.get("swipes") == "finger" and self.swipes.setting != "finger":
+            line.note("swipes-converted", f"its swipes are finger paths already, so {self.swipes.setting} is ignored")
+        for number, step in enumerate(fields.get("steps") or (), 1):
+            if checked := self.step(line, number, step):
+                line.steps.append(checked)
+        _outcome(line, fields.get("is_successful"))
+
+    def step(self, line: Line, number: int, row: Any) -> CheckedStep | None:
+        if not isinstance(row, dict):
+            line.note("field", "a step is an object with 'screenshot' and 'action_content'", number)
+            return None
+        fields = _typed(line, number, row, _STEP)
+        content, options = fields.get("action_content"), fields.get("check_options") or {}
+        if row.get("screenshot") in (None, ""):
+            line.note("field", "'screenshot' is missing", number)
+        if row.get("action_content") is None and not fields.get("error"):
+            line.note("field", "'action_content' is missing", number)
+        action = None if content is None else self._action(line, number, content, options)
+        if tree := fields.get("ui_tree"):
+            try:
+                read_nodes(tree)
+            except ValueError as error:
+                line.note("field", str(error), number)
+        _labels(line, number, row)
+        image = self._image(line, number, fields.get("screenshot"))
+        step = CheckedStep(row, action, image, *_all_boxes(line, number, row, content or {}, options))
+        if step.boxes or (action and action.coordinate):
+            for kind, message in misplaced(action, step.boxes, image.screenshot.size if image else None):
+                line.note(kind, message, number)
+        return step
+
+    def _action(self, line: Line, number: int, content: dict[str, Any], options: dict[str, Any]) -> Action | None:
+        try:
+            action = Action.from_json(content)
+        except ValueError as error:
+            line.note("action", f"{error!s:.300}", number)
+            return None
+        if (other := options.get("action", action.name)) != action.name and word(other) != action.name:
+            line.note("other-check-options", f"check_options has {other!r:.60} for a {action.name}", number)
+        if action.name != "swipe":
+            return action
+        label = options.get("direction") or content.get("direction")
+        if label is not None and (label := word(label)) not in OPPOSITE:
+            line.note("label", f"'direction' must be one of {', '.join(OPPOSITE)}, not {label!r:.60}", number)
+            label = None
+        again = line.row.get("swipes") == "finger" and self.swipes.setting != "finger"
+        ours = "swipes" in line.row or "env" in line.row
+        action, conflict = (self._converted if again else self.swipes).convert(action, label, ours)
+        if conflict:
+            line.note("swipe-direction", conflict, number)
+        return action
+
+    def _image(self, line: Line, number: int, name: str | None) -> Found | None:
+        try:
+            return self.images.find(name) if self.images and name else None
+        except FileNotFoundError as error:
+            line.note("missing-image", str(error), number)
+        except ValueError as error:
+            line.note("bad-image", str(error), number)
+        return None
+
+
+def word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _typed(line: Line, step: int | None, row: dict[str, Any], kinds: dict[str, Any]) -> dict[str, Any]:
+    """The row without its fields of the wrong type. Null stands for absent."""
+    fields = row
+    for key, value in row.items():
+        if key in kinds and value is not None and type(value) is not kinds[key]:
+            line.note("field", f"{key!r} must be a JSON {_NAMES[kinds[key]]}, not {value!r:.60}", step)
+            fields = fields | {key: None}
+    return fields
+
+
+def _outcome(line: Line, successful: bool | None) -> None:
+    reward = line.row.get("reward", float(successful is not False))
+    if reward is not None and not is_number(reward):
+        return line.note("field", f"'reward' must be a number, not {reward!r:.60}")
+    line.reward = reward
+    if successful is not None and successful != line.success:
+        both = f"'is_successful' is {json.dumps(successful)} but 'reward' is {json.dumps(reward)}"
+        line.note("field", f"{both}; mend or remove one")
+
+
+def _labels(line: Line, number: int, row: dict[str, Any]) -> None:
+    if not isinstance(row.get("step_instruction") or "", str):
+        line.note("label", f"'step_instruction' must be text, not {row['step_instruction']!r:.60}", number)
+    if (annotation := row.get("annotation")) and word(annotation).upper() not in ANNOTATIONS:
+        line.note("label", f"'annotation' must be one of {', '.join(ANNOTATIONS)}, not {annotation!r:.60}", number)
+
+
+def _all_boxes(
+    line: Line, number: int, row: dict[str, Any], content: dict[str, Any], options: dict[str, Any]
+) -> tuple[tuple[Box, ...], Box | None, tuple[Box, ...]]:
+    """Every box of the step, then the ones that UI-S1's training loader and its evaluator keep."""
+    candidates = _boxes(line, number, "box", options.get("candidate_bbox"))
+    own = _boxes(line, number, "box", [content["bbox"]]) if content.get("bbox") else ()
+    beside = _boxes(line, number, "label", row.get("bbox"))
+    return candidates + own + beside, own[0] if own else None, candidates if "candidate_bbox" in row else beside
+
+
+def _boxes(line: Line, number: int, kind: str, values: Any) -> tuple[Box, ...]:
+    if values is None:
+        return ()
+    if not isinstance(values, list) or (values and is_number(values[0])):
+        line.note(kind, f"boxes are a list such as [[x1, y1, x2, y2]], not {values!r:.60}", number)
+        return ()
+    boxes = []
+    for value in values:
+        if isinstance(value, list) and len(value) == 4 and all(map(is_number, value)):
+            boxes.append(tuple(value))
+        else:
+            line.note(kind, f"a box is [x1, y1, x2, y2], not {value!r:.60}", number)
+    return tuple(boxes)

@@ -1,0 +1,72 @@
+"""JSON Lines, read and written one line at a time."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from tapwise.core import ConfigError, DataError
+from tapwise.core.files import PARTIAL, atomic, remove
+
+MAX_LINE = 64 << 20  # characters
+
+
+def episode_file(path: Path) -> Path:
+    """An output folder stands for its episodes."""
+    return path / "episodes.jsonl" if path.is_dir() else path
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, numbered from 1."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise DataError(f"{path}:{number}: the line is longer than {MAX_LINE:,} characters")
+                if not line.isspace():
+                    yield number, line
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def parse(text: str | bytes) -> Any:
+    """Raises ValueError, and nothing else, for what is not JSON."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON ({error.msg}, column {error.colno})") from None
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def create(path: Path) -> TextIO:
+    # Half a surrogate pair, which JSON allows and UTF-8 does not, goes back to being an escape.
+    return path.open("w", encoding="utf-8", newline="\n", errors="backslashreplace")
+
+
+def write_line(file: TextIO, row: Any) -> None:
+    file.write(json.dumps(row, ensure_ascii=False) + "\n")
+
+
+@contextmanager
+def whole_or_nothing(path: Path, *inputs: Path) -> Iterator[Path]:
+    """Yields a name to write a file or folder under. Replaces no input and no folder that holds anything."""
+    path = path.resolve()
+    for source in inputs:
+        if any(source.resolve().is_relative_to(name) for name in (path, f"{path}{PARTIAL}")):
+            raise ConfigError(f"writing {path} would overwrite {source}; choose another name")
+    if path.is_dir() and any(path.iterdir()):
+        raise ConfigError(f"{path} is a folder that is not empty; choose another name")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+    with atomic(path, durable=False) as partial:
+        try:
+            yield partial
+        except BaseException:
+            remove(partial)
+            raise

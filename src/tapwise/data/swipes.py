@@ -1,0 +1,82 @@
+"""Inside tapwise a swipe is the finger's path. Files that store it backwards are converted here, once."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from tapwise.core import Action, ConfigError
+from tapwise.core.actions import Point
+from tapwise.core.types import Labels
+
+# How a file stores its swipes.
+Swipes = Literal["finger", "reversed", "reversed-vertical", "reversed-horizontal"]
+
+OPPOSITE = {"up": "down", "down": "up", "left": "right", "right": "left"}
+_BACKWARDS: dict[Swipes, tuple[str, ...]] = {
+    "finger": (),
+    "reversed": tuple(OPPOSITE),
+    "reversed-vertical": ("up", "down"),
+    "reversed-horizontal": ("left", "right"),
+}
+_ENOUGH = 10  # unlabelled vertical swipes, before their direction says anything
+
+
+@dataclass(frozen=True)
+class SwipeLabels(Labels):
+    """Keeps the direction that UI-S1's training reward reads in the file, where the action no longer shows it."""
+
+    stored: tuple[Point, ...] = ()
+    direction: str | None = None
+
+
+def direction(start: Point, end: Point) -> str:
+    across, down = end[0] - start[0], end[1] - start[1]
+    if abs(across) > abs(down):
+        return "right" if across > 0 else "left"
+    return "down" if down > 0 else "up" if down < 0 else "still"
+
+
+class Converter:
+    """Turns one file's swipes into finger paths, and counts the signs that the setting is wrong."""
+
+    def __init__(self, setting: Swipes) -> None:
+        if setting not in _BACKWARDS:
+            raise ConfigError(f"swipes must be one of {', '.join(get_args(Swipes))}, not {setting!r}")
+        self.setting = setting
+        self._fits: Counter[Swipes] = Counter()  # labelled swipes that each setting reads rightly
+        self._labelled = 0
+        self._unlabelled: Counter[str] = Counter()
+
+    def convert(self, swipe: Action, label: str | None, ours: bool) -> tuple[Action, str | None]:
+        """The finger's path, and how it conflicts with its label. A label is the way the view scrolls."""
+        stored = direction(*swipe.points)
+        moves = _finger(stored, self.setting)
+        if moves != stored:
+            swipe = Action("swipe", swipe.coordinate2, swipe.coordinate)
+        if label is None:
+            self._unlabelled[moves] += not ours
+            return swipe, None
+        self._labelled += 1
+        self._fits.update(setting for setting in _BACKWARDS if _finger(stored, setting) == OPPOSITE[label])
+        conflict = f"scrolling {label} takes a finger moving {OPPOSITE[label]}, but the path goes {moves}"
+        return swipe, None if moves == OPPOSITE[label] else conflict
+
+    def advice(self) -> str | None:
+        """What the file as a whole suggests, if it is not the setting in use."""
+        if conflicts := self._labelled - self._fits[self.setting]:
+            fitting = [setting for setting in _BACKWARDS if self._fits[setting] == self._labelled]
+            return f"{conflicts} of {self._labelled} labelled swipes conflict with their `direction`; " + (
+                f"all agree with swipes set to {fitting[0]}" if fitting else "no swipes setting fits them all"
+            )
+        down, vertical = self._unlabelled["down"], self._unlabelled["down"] + self._unlabelled["up"]
+        if vertical >= _ENOUGH and down >= 0.9 * vertical:
+            other = "finger" if "up" in _BACKWARDS[self.setting] else "reversed-vertical"
+            return (
+                f"in {down} of {vertical} unlabelled vertical swipes the finger moves down, towards the top of a "
+                f"page, and people mostly scroll the other way; this file may need swipes set to {other}"
+            )
+        return None
+
+
+def _finger(stored: str, setting: Swipes) -> str:
+    return OPPOSITE[stored] if stored in _BACKWARDS[setting] else stored
