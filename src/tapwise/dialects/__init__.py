@@ -9,6 +9,15 @@ __all__ = ["Dialect", "DialectSettings", "make_dialect"]
 
 BUILT_IN = {
     "tapwise": "tapwise.dialects.native:NativeDialect",
+    "mobilerl": "tapwise.dialects.mobilerl:MobileRlDialect",
+    "autoglm": "tapwise.dialects.mobilerl:AutoGlmDialect",
+    "ui-s1": "tapwise.dialects.qwen:UiS1Dialect",
+    "qwen2.5-vl": "tapwise.dialects.qwen:Qwen25Dialect",
+    "qwen3-vl": "tapwise.dialects.qwen:Qwen3Dialect",
+    "ui-tars": "tapwise.dialects.ui_tars:UiTarsDialect",
+    "os-atlas": "tapwise.dialects.os_atlas:OsAtlasDialect",
+    "os-genesis": "tapwise.dialects.os_genesis:OsGenesisDialect",
+    "agentcpm": "tapwise.dialects.agentcpm:AgentCpmDialect",
 }
 
 

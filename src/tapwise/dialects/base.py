@@ -5,11 +5,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from tapwise.core import Action, Observation, Reply, Screenshot, Step
 from tapwise.core.settings import Settings
 from tapwise.core.types import Prompt
+
+STEP_HINT = "In this step: "  # comes before an observation's instruction
+
+
+def shown_reply(step: Step) -> Reply:
+    """What later prompts show of a step."""
+    return step.patch or step.reply
 
 
 class DialectSettings(Settings):
@@ -20,8 +27,15 @@ class DialectSettings(Settings):
     history: int = Field(default=8, ge=0)  # past steps in the prompt
     images: int = Field(default=1, ge=1)  # screenshots in the prompt, the current one included
     tree: bool = False  # whether the prompt holds the UI tree
-    grid: int = Field(default=1000, ge=10)  # coordinates run from 0 to grid - 1
+    grid: int = 1000  # the parts that coordinates divide each side into; 0: coordinates are pixels
     max_pixels: int = Field(default=1_000_000, ge=1024)  # larger screenshots are shrunk
+
+    @field_validator("grid")
+    @classmethod
+    def _usable_grid(cls, grid: int) -> int:
+        if grid and grid < 10:
+            raise ValueError(f"must be at least 10, or 0 for pixels, not {grid}")
+        return grid
 
 
 class Dialect(ABC):
@@ -46,9 +60,16 @@ class Dialect(ABC):
     def parse(self, text: str, size: tuple[int, int]) -> Reply:
         """Never raises: text that holds no action gives an invalid reply."""
 
+    def recent(self, history: Sequence[Step]) -> Sequence[Step]:
+        """The steps that `settings.history` keeps."""
+        return history[max(0, len(history) - self.settings.history) :]
+
     def resized(self, screenshot: Screenshot) -> Screenshot:
-        width, height = screenshot.size
-        scale = math.sqrt(self.settings.max_pixels / (width * height))
-        if scale >= 1:
-            return screenshot
-        return screenshot.resized((max(1, int(width * scale)), max(1, int(height * scale))))
+        """The screenshot as the model is sent it."""
+        size = self._resized_size(screenshot.size)
+        return screenshot if size == screenshot.size else screenshot.resized(size)
+
+    def _resized_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        width, height = size
+        scale = min(1, math.sqrt(self.settings.max_pixels / (width * height)))
+        return max(1, int(width * scale)), max(1, int(height * scale))

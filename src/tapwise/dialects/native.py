@@ -8,11 +8,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tapwise.core import Action, Observation, Reply, Screenshot, Step
+from tapwise.core import Action, ConfigError, Observation, Reply, Screenshot, Step
 from tapwise.core.actions import ARGUMENTS, CHOICES, POINTS, Point, is_number
 from tapwise.core.types import Message, Prompt
-from tapwise.core.uitree import Node, read_nodes
-from tapwise.dialects.base import Dialect
+from tapwise.dialects.base import STEP_HINT, Dialect, DialectSettings, shown_reply
+from tapwise.dialects.trees import list_nodes
 
 _PLACEHOLDERS = {"coordinate": "x,y", "coordinate2": "x2,y2", "text": '"text"', "time": "seconds"} | {
     key: "|".join(map(json.dumps, choices)) for key, choices in CHOICES.items()
@@ -28,18 +28,26 @@ _STRING_OR_WRAPPER = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|' + "|".join(map(re.es
 
 
 class NativeDialect(Dialect):
+    def __init__(self, settings: DialectSettings) -> None:
+        super().__init__(settings)
+        if not self.settings.grid:
+            raise ConfigError("the tapwise dialect has no pixel coordinates: dialect.grid must be at least 10")
+
     def prompt(self, observation: Observation, history: Sequence[Step]) -> Prompt:
         settings, size = self.settings, observation.screenshot.size
-        lines = (
-            [self._node(node, size) for node in read_nodes(observation.tree)]
-            if settings.tree and observation.tree
-            else []
-        )
-        past = [step for step in history[max(0, len(history) - settings.history) :] if step.reply.action]
+        parts: list[str | Screenshot] = [observation.goal, self.resized(observation.screenshot)]
+        tree = observation.tree if settings.tree else None
+        lines = list_nodes(tree, lambda point: self._point(point, size)) if tree else []
+        past = [(s.observation.screenshot, action) for s in self.recent(history) if (action := shown_reply(s).action)]
         if past:
             lines.append("Last actions:")
-            lines += [self.write(s.reply.action, "", s.observation.screenshot.size) for s in past if s.reply.action]
-        parts: list[str | Screenshot] = [observation.goal, self.resized(observation.screenshot)]
+        for index, (screenshot, action) in enumerate(past):
+            if len(past) - index < settings.images:
+                parts += ["\n".join(lines), self.resized(screenshot)]
+                lines = []
+            lines.append(self.write(action, "", screenshot.size))
+        if observation.instruction:
+            lines.append(STEP_HINT + observation.instruction)
         if lines:
             parts.append("\n".join(lines))
         system = _SYSTEM.format(last=settings.grid - 1) if settings.system_prompt is None else settings.system_prompt
@@ -87,17 +95,3 @@ class NativeDialect(Dialect):
     def _point(self, point: Point, size: tuple[int, int]) -> str:
         grid = self.settings.grid
         return ",".join(str(min(max(int(v * grid / side), 0), grid - 1)) for v, side in zip(point, size, strict=True))
-
-    def _node(self, node: Node, size: tuple[int, int]) -> str:
-        left, top, right, bottom = node.box
-        words = [
-            node.kind,
-            *(json.dumps(label, ensure_ascii=False) for label in (node.description, node.text) if label),
-        ]
-        if node.checked is not None:
-            words.append("on" if node.checked else "off")
-        if node.focused:
-            words.append("focused")
-        if node.clickable:
-            words.append(f"({self._point(((left + right) // 2, (top + bottom) // 2), size)})")
-        return " ".join(words)
