@@ -2,21 +2,51 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from random import Random
 from statistics import fmean, pstdev
 from typing import Literal
 
-from tapwise.core import Episode
+from tapwise.core import Episode, Step
 from tapwise.core.types import Generation, Sample
 
+ROUNDING = 1e-9
 Spa = Literal["paper", "power", "off"]
+LossMean = Literal["trajectory", "token"]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """An episode's steps, with a reward for each. Online, only the last has one."""
+
+    steps: tuple[Step, ...]
+    rewards: tuple[float, ...]
+    group: int = 0
+    values: tuple[float, ...] = ()  # the critic's, for PPO
+
+    @property
+    def generations(self) -> tuple[Generation, ...]:
+        return tuple(step.reply.generation for step in self.steps if step.reply.generation)
 
 
 @dataclass(frozen=True)
 class Trajectory:
     steps: tuple[Generation, ...]
-    advantage: float
+    advantage: float  # the mean, where the steps have their own
     group: int = 0
+    by_step: Sequence[float] = ()
+    returns: Sequence[float] = ()  # the critic's targets
+
+    @classmethod
+    def of(cls, rollout: Rollout, advantages: Sequence[float], returns: Sequence[float]) -> "Trajectory":
+        if len(set(advantages)) == 1:
+            return cls(rollout.generations, advantages[0], rollout.group, (), returns)
+        return cls(rollout.generations, fmean(advantages), rollout.group, advantages, returns)
+
+
+def discounted(rewards: Sequence[float], gamma: float) -> list[float]:
+    """The return from each step on."""
+    return list(accumulate(reversed(rewards), lambda later, reward: reward + gamma * later))[::-1]
 
 
 def shaped_rewards(episodes: Sequence[Episode], spa: Spa, alpha: float) -> list[float]:
@@ -33,8 +63,8 @@ def shaped_rewards(episodes: Sequence[Episode], spa: Spa, alpha: float) -> list[
 
 
 def group_advantages(rewards: Sequence[float]) -> list[float]:
-    """Standardised with the population deviation. Equal rewards give zeros."""
-    if len(set(rewards)) < 2:
+    """Standardised with the population deviation. Rewards that differ by rounding alone give zeros."""
+    if max(rewards, default=0) - min(rewards, default=0) < ROUNDING:
         return [0.0] * len(rewards)
     mean, deviation = fmean(rewards), pstdev(rewards)
     return [(reward - mean) / deviation for reward in rewards]
@@ -48,10 +78,26 @@ def prune_negatives(batch: Sequence[Trajectory], per_positive: float, rng: Rando
     return [trajectory for i, trajectory in enumerate(batch) if i not in dropped]
 
 
-def to_samples(batch: Sequence[Trajectory]) -> list[Sample]:
-    """A sample for each step, weighted so that the loss averages over steps and then over trajectories."""
+def to_samples(batch: Sequence[Trajectory], mean: LossMean = "trajectory") -> list[Sample]:
+    """A sample for each step. The loss averages over steps and then over trajectories, or over all tokens alike."""
+    tokens = sum(len(s.tokens) for t in batch for s in t.steps)
     return [
-        Sample(s.prompt, s.tokens, 1 / (len(batch) * len(t.steps)), t.advantage, s.logprobs, s.version, t.group)
+        Sample(
+            s.prompt,
+            s.tokens,
+            len(s.tokens) / tokens if mean == "token" else 1 / (len(batch) * len(t.steps)),
+            t.by_step[i] if t.by_step else t.advantage,
+            s.logprobs,
+            s.version,
+            t.group,
+            t.returns[i] if t.returns else None,
+        )
         for t in batch
-        for s in t.steps
+        for i, s in enumerate(t.steps)
     ]
+
+
+def split_by_group(batch: Sequence[Trajectory], count: int) -> list[list[Trajectory]]:
+    """Up to `count` minibatches. A group stays whole, since its rollouts share their screens."""
+    places = {group: i % count for i, group in enumerate(dict.fromkeys(t.group for t in batch))}
+    return [[t for t in batch if places[t.group] == i] for i in range(min(count, len(places)))]

@@ -10,18 +10,26 @@ from tapwise.cli.checkpoint import checkpoint
 from tapwise.cli.command import command
 from tapwise.cli.data import data
 from tapwise.cli.options import (
+    DialectName,
     EnvName,
     EnvSets,
     Episodes,
+    ModelName,
     Out,
+    PlaySets,
     PolicyName,
     Sets,
     Suite,
+    SystemPrompt,
     Temperature,
     env_table,
     overrides_of,
+    policy_table,
+    read_prompt,
     show,
+    tables_of,
 )
+from tapwise.cli.sop import sop
 
 app = typer.Typer(
     help="Train and evaluate agents that operate a phone.",
@@ -36,14 +44,19 @@ app.add_typer(command, name="command")
 
 @app.command()
 def train(
-    recipe: Annotated[str, Argument(help="A TOML file, or quickstart, smoke or miniwob.")], out: Out, sets: Sets = None
+    recipe: Annotated[str, Argument(help="A TOML file, or quickstart, semi-online, smoke or miniwob.")],
+    out: Out,
+    sets: Sets = None,
+    system_prompt: SystemPrompt = None,
 ) -> None:
     """Run a recipe. The same command again resumes it."""
     from tapwise import training
 
-    show(training.train(recipe, out, overrides_of(sets))["stages"], "stage")
+    prompt = {"dialect.system_prompt": read_prompt(system_prompt)} if system_prompt else {}
+    show(training.train(recipe, out, prompt | overrides_of(sets))["stages"], "stage")
     for name in ("model", "learning_curve.png", "before_after.gif", "summary.json"):
-        print(out / name)
+        if (out / name).exists():
+            print(out / name)
 
 
 @app.command()
@@ -63,13 +76,21 @@ def evaluate(
     episodes: Episodes = 120,
     seed: int = 0,
     temperature: Temperature = 0,
-    sets: EnvSets = None,
+    model_name: ModelName = None,
+    dialect: DialectName = None,
+    system_prompt: SystemPrompt = None,
+    sets: PlaySets = None,
 ) -> None:
     """Score a policy on unseen instances."""
     from tapwise import evaluation
 
-    summary = evaluation.evaluate(policy, out, env_table(env, suite, sets), episodes, seed, "test", temperature)
+    tables = tables_of(sets, env=env_table(env, suite), dialect={}, policy={})
+    options = policy_table(tables, model_name, dialect, system_prompt)
+    summary = evaluation.evaluate(policy, out, tables["env"], episodes, seed, "test", temperature, options)
     show([summary | {"name": policy}], "policy")
+
+
+app.command()(sop)
 
 
 @data.command()
@@ -81,12 +102,17 @@ def record(
     episodes: Episodes = 120,
     seed: int = 0,
     temperature: Temperature = 0,
-    sets: EnvSets = None,
+    model_name: ModelName = None,
+    dialect: DialectName = None,
+    system_prompt: SystemPrompt = None,
+    sets: PlaySets = None,
 ) -> None:
     """Record a policy on training instances, as an episode file to train on."""
     from tapwise import evaluation
 
-    summary = evaluation.evaluate(policy, out, env_table(env, suite, sets), episodes, seed, "train", temperature)
+    tables = tables_of(sets, env=env_table(env, suite), dialect={}, policy={})
+    options = policy_table(tables, model_name, dialect, system_prompt)
+    summary = evaluation.evaluate(policy, out, tables["env"], episodes, seed, "train", temperature, options)
     show([summary | {"name": policy}], "policy")
     print(out / "episodes.jsonl")
 
@@ -98,7 +124,7 @@ def check_env(env: Annotated[str, Argument(help="sim, miniwob or module:attribut
     from tapwise.envs.settings import EnvSettings
     from tapwise.rollout.pool import Pool
 
-    with Pool(EnvSettings.parse(env_table(env, None, sets), "env")) as pool:
+    with Pool(EnvSettings.parse(tables_of(sets, env=env_table(env, None))["env"], "env")) as pool:
         pool.runner.run(envs.check_env(pool.envs[0]))
     print(f"{env} follows the protocol")
 

@@ -10,10 +10,14 @@ from typer import Option
 
 from tapwise.core import ConfigError
 
+MAX_PROMPT_BYTES = 1 << 20
+
 Out = Annotated[Path, Option(help="The output folder.")]
 EnvName = Annotated[str, Option("--env", help="sim, miniwob or module:attribute.")]
 Suite = Annotated[str | None, Option(help="The simulator's task suite.")]
-PolicyName = Annotated[str, Option("--policy", help="A model folder or hub id, pocket, expert, random or noop.")]
+PolicyName = Annotated[
+    str, Option("--policy", help="A model folder or hub id, a base URL, pocket, expert, random or noop.")
+]
 Episodes = Annotated[int, Option(min=1, help="Spread evenly over the templates.")]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
 Sets = Annotated[
@@ -21,6 +25,20 @@ Sets = Annotated[
 ]
 EnvSets = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change an env key, such as env.devices=64.")
+]
+PolicySets = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as policy.timeout=30 or dialect.history=4.")
+]
+PlaySets = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Such as env.devices=64, policy.timeout=30 or dialect.history=4."),
+]
+ModelName = Annotated[str | None, Option("--model-name", "--model_name", help="The model's name on its server.")]
+DialectName = Annotated[
+    str | None, Option("--dialect", help="How it is prompted: a name, module:Class, or a trained model's folder.")
+]
+SystemPrompt = Annotated[
+    Path | None, Option("--system-prompt", metavar="FILE", help="Use this text in place of the dialect's own.")
 ]
 
 
@@ -40,33 +58,61 @@ def overrides_of(assignments: list[str] | None) -> dict[str, Any]:
     return overrides
 
 
-def env_table(name: str, suite: str | None, assignments: list[str] | None) -> dict[str, Any]:
+def tables_of(assignments: list[str] | None, **tables: dict[str, Any]) -> dict[str, Any]:
+    """The named tables, with the assignments made. Keys of any other table are refused."""
     from tapwise.core.settings import assign
 
-    table = {
-        "env": {
-            "name": name,
-            "options": {"suite": suite} if suite else {},
-            **({"devices": 64} if name == "sim" else {}),
-        }
-    }
-    assign(table, overrides_of(assignments))
-    if others := table.keys() - {"env"}:
-        raise ConfigError(f"--set takes keys that start with 'env.' here, not {others.pop()!r}")
-    return table["env"]
+    starts = [f"{name}." for name in tables]
+    for key in (overrides := overrides_of(assignments)):
+        if not key.startswith(tuple(starts)) and not (key in tables and isinstance(overrides[key], dict)):
+            raise ConfigError(f"--set takes keys that start with {' or '.join(map(repr, starts))} here, not {key!r}")
+    assign(tables, overrides)
+    return tables
+
+
+def env_table(name: str, suite: str | None) -> dict[str, Any]:
+    return {"name": name, "options": {"suite": suite} if suite else {}, **({"devices": 64} if name == "sim" else {})}
+
+
+def policy_table(
+    tables: dict[str, Any], model_name: str | None, dialect: str | None, system_prompt: Path | None
+) -> dict[str, Any]:
+    """The policy's options, from its flags and from the `policy` and `dialect` tables of `--set`."""
+    flags = {"name": dialect, "system_prompt": system_prompt and read_prompt(system_prompt)}
+    chosen = {key: value for key, value in flags.items() if value is not None} | tables["dialect"]
+    return {"model_name": model_name, "dialect": chosen} | tables["policy"]
+
+
+def read_prompt(path: Path) -> str:
+    """Without the line break that editors add at the end."""
+    try:
+        if path.stat().st_size > MAX_PROMPT_BYTES:
+            raise ConfigError(f"{path} is larger than a system prompt may be ({MAX_PROMPT_BYTES:,} bytes)")
+        return path.read_text(encoding="utf-8-sig").rstrip("\n")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def show(rows: list[dict[str, Any]], heading: str) -> None:
-    table = Table(
-        heading, "success", "95% interval", "episodes", "device errors", *(["seconds"] if "seconds" in rows[0] else [])
-    )
-    for row in rows:
-        cells = [
-            row["name"],
-            f"{row['success']:.3f}",
-            "{:.3f} to {:.3f}".format(*row["interval"]),
-            row["episodes"],
-            row["env_errors"],
-        ]
-        table.add_row(*map(str, cells), *([f"{row['seconds']:.0f}"] if "seconds" in row else []))
-    Console(markup=False).print(table)
+    cells = [{heading: row["name"]} | _cells(row) for row in rows]
+    table = Table(*cells[0])
+    for row in cells:
+        table.add_row(*map(str, row.values()))
+    console = Console(markup=False)
+    console.print(table)
+    if sop := rows[0].get("sop"):
+        console.print(f"PG, TSR and Score: {sop['episodes']} recorded episodes, rule {sop['rule']}", highlight=False)
+
+
+def _cells(row: dict[str, Any]) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    if row["episodes"]:
+        cells = {"success": f"{row['success']:.3f}", "95% interval": "{:.3f} to {:.3f}".format(*row["interval"])}
+        cells["episodes"] = row["episodes"]
+        cells |= {} if "sop" in row else {"device errors": row["env_errors"]}
+        cells |= {"server errors": row["server_errors"]} if row.get("server_errors") else {}
+    if "sop" in row:
+        cells |= {name: f"{row['sop'][name.lower()]:.3f}" for name in ("PG", "TSR", "Score")}
+    return cells | ({"seconds": f"{row['seconds']:.0f}"} if "seconds" in row else {})

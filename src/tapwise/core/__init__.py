@@ -7,6 +7,8 @@ from tapwise.core.errors import (
     DataError,
     EnvError,
     InputError,
+    ReplyError,
+    ServerError,
     TapwiseError,
     TrainingStoppedError,
 )
@@ -23,7 +25,9 @@ __all__ = [
     "InputError",
     "Observation",
     "Reply",
+    "ReplyError",
     "Screenshot",
+    "ServerError",
     "Step",
     "StopReason",
     "TapwiseError",

@@ -25,5 +25,13 @@ class EnvError(TapwiseError):
     """A device failed. The episode is tried again and is never scored."""
 
 
+class ServerError(TapwiseError):
+    """A model server failed, retries included. The episode is never scored."""
+
+
+class ReplyError(TapwiseError):
+    """The model gave `Agent` no action."""
+
+
 class TrainingStoppedError(TapwiseError):
     """Training cannot usefully go on. The last good checkpoint is kept."""

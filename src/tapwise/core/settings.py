@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,6 +35,12 @@ def assign(table: dict[str, Any], overrides: Mapping[str, Any]) -> None:
             if not isinstance(inner := inner.setdefault(parent, {}), dict):
                 raise ConfigError(f"cannot set {key}: {parent} is not a table")
         inner[last] = value
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of nested tables, by dotted key."""
+    for key, value in table.items():
+        yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 class Settings(BaseModel):

@@ -100,6 +100,7 @@ class Turn:
     history: tuple[Step, ...]
     seed: int
     expert: Callable[[], Reply] | None = None
+    hint: Action | None = None  # the right action, when only its reason is asked for
 
 
 class StopReason(StrEnum):
@@ -109,12 +110,14 @@ class StopReason(StrEnum):
     INVALID_REPLY = "invalid_reply"
     REPEATED = "repeated"
     PROMPT_TOO_LONG = "prompt_too_long"
+    MISMATCH = "mismatch"  # with the recorded action, and no patch was left
     ENV_ERROR = "env_error"  # never scored
+    SERVER_ERROR = "server_error"  # never scored
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One attempt at a goal. `reward` is the checker's score from 0 to 1, or None if the device failed."""
+    """One attempt at a goal. `reward` is the checker's score from 0 to 1, or None if it was lost to a failure."""
 
     goal: str
     steps: tuple[Step, ...]
@@ -150,3 +153,4 @@ class Sample:
     logprobs: tuple[float, ...] | None = None
     version: int = 0
     group: int = 0
+    value_target: float | None = None  # the return that a critic should learn for the prompt

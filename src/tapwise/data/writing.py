@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tapwise.core import Episode, Screenshot, Step
+from tapwise.core import Episode, Reply, Screenshot, Step
 from tapwise.core.files import atomic
 
 FORMAT_VERSION = 1
@@ -40,15 +40,25 @@ def append_episodes(path: Path, episodes: Iterable[Episode], **fields: Any) -> N
 
 
 def _step(folder: Path, step: Step) -> dict[str, Any]:
-    reply, observation = step.reply, step.observation
-    return {
+    """A replayed step keeps the recorded action in its usual place, and the prediction beside it."""
+    own, observation = step.comparison.recorded if step.comparison else step, step.observation
+    row = {
         "screenshot": store_screenshot(folder, observation.screenshot),
-        "action_content": reply.action.to_json() if reply.action else None,
-        **_present(
-            thought=reply.thought, reply=reply.text, error=reply.error, app=observation.app, ui_tree=observation.tree
-        ),
-        **({"weight_version": reply.generation.version} if reply.generation else {}),
+        **_reply(own.reply),
+        **_present(app=observation.app, ui_tree=observation.tree, step_instruction=own.labels.instruction),
     }
+    if own.boxes and own.reply.action:
+        row["check_options"] = own.reply.action.to_json() | {"candidate_bbox": own.boxes}
+    if step.comparison:
+        row["prediction"] = _reply(step.reply) | step.comparison.verdict._asdict()
+    if step.patch:
+        row["patch"] = _reply(step.patch)
+    return row | ({"weight_version": step.reply.generation.version} if step.reply.generation else {})
+
+
+def _reply(reply: Reply) -> dict[str, Any]:
+    action = reply.action.to_json() if reply.action else None
+    return {"action_content": action, **_present(thought=reply.thought, reply=reply.text, error=reply.error)}
 
 
 def _present(**fields: str | None) -> dict[str, str]:

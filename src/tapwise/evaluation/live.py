@@ -14,6 +14,7 @@ from tapwise.envs.settings import EnvSettings
 from tapwise.evaluation.scores import Outcome, summarise, versions
 from tapwise.policies import load_policy
 from tapwise.policies.base import Policy
+from tapwise.policies.settings import PolicyOptions
 from tapwise.rollout.pool import Pool
 
 _WAVES = 8  # episodes held in memory for each device
@@ -43,10 +44,12 @@ def evaluate(
     seed: int = 0,
     split: Split = "test",
     temperature: float = 0,
+    options: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Write `episodes.jsonl`, the screenshots and `summary.json` to `out`, and return the summary.
 
     `env` is an environment's name or a recipe's `[env]` table. With `split="train"` the output is training data.
+    `options` are the policy's, such as `dialect` and `model_name`.
     """
     out, settings = Path(out), EnvSettings.parse({"name": env} if isinstance(env, str) else env, "env")
     if split not in SEEDS:
@@ -56,7 +59,7 @@ def evaluate(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} is not an empty folder; choose another, or remove it")
     with Pool(settings) as pool:
-        agent = load_policy(policy, temperature)
+        agent = load_policy(policy, temperature, options=PolicyOptions.parse(options or {}, "policy"))
         out.mkdir(parents=True, exist_ok=True)
         scores = play(pool, agent, draw_tasks(pool.budgets, split, episodes, seed), split, out / "episodes.jsonl")
     summary = {

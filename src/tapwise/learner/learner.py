@@ -12,11 +12,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tapwise.core.types import Sample
+from tapwise.learner.critic import Critic
 from tapwise.learner.losses import clipped_policy_loss, kl_estimate
 from tapwise.models.encoder import Encoded
 from tapwise.models.vlm import Vlm
 
-_STATE = "learner.safetensors"
+_STATE, _CRITIC = "learner.safetensors", "critic"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Objective:
     clip: float = 0.2
     kl: float = 0.0  # above 0, the weights at the learner's creation become the reference
     temperature: float = 1.0
+    clip_high: float | None = None
+    dual_clip: float | None = None
+    critic: Critic | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,9 @@ class Learner:
         self._vlm, self._objective, self._parameters = vlm, objective, vlm.trainable
         self._optimizer = torch.optim.AdamW(self._parameters.values(), weight_decay=objective.weight_decay, fused=True)
         self._reference = {name: p.detach().clone() for name, p in self._parameters.items()} if objective.kl else {}
+        if critic := objective.critic:
+            self._optimizer.add_param_group({"params": list(critic.parameters()), "lr": critic.lr})
+            self._parameters |= dict(critic.named_parameters(_CRITIC))
 
     def update(self, samples: Sequence[Sample], lr: float) -> dict[str, float]:
         """If the gradient is not finite, nothing changes and `skipped` is 1."""
@@ -61,19 +68,24 @@ class Learner:
             for rows in vlm.path.split(sequences, vlm.settings.micro_batch_tokens)
         ]
         with torch.no_grad(), self._reference_weights():
-            references = [self._logprobs(batch) if self._reference else None for batch in batches]
+            references = [self._score(batch)[0] if self._reference else None for batch in batches]
         sums: dict[str, float] = defaultdict(float)
         for batch, reference in zip(batches, references, strict=True):
-            loss, measures = self._loss(batch.samples, self._logprobs(batch), reference)
+            logprobs, states = self._score(batch)
+            loss, measures = self._loss(batch.samples, logprobs, reference)
+            if critic := self._objective.critic:
+                weights, targets = logprobs.new_tensor([[s.weight, s.value_target] for s in batch.samples]).unbind(1)
+                measures["value_loss"] = (weights * (critic(states) - targets).square()).sum()
+                loss = loss + critic.loss_weight * measures["value_loss"]
             loss.backward()
             for name, value in (measures | {"loss": loss}).items():
                 sums[name] += value.item()
         tokens, fresh = sum(len(sample.tokens) for sample in samples), sums.pop("fresh", 0)
-        counts = {"loss": 1, "kl": tokens, "clipped": tokens, "logprob_gap": max(fresh, 1)}
+        counts = {"loss": 1, "value_loss": 1, "kl": tokens, "clipped": tokens, "logprob_gap": max(fresh, 1)}
         return {name: total / counts[name] for name, total in sums.items()} | {"reply_tokens": tokens}
 
-    def _logprobs(self, batch: _MicroBatch) -> Tensor:
-        return self._vlm.logprobs(batch.sequences, [s.tokens for s in batch.samples], self._objective.temperature)
+    def _score(self, batch: _MicroBatch) -> tuple[Tensor, Tensor]:
+        return self._vlm.score(batch.sequences, [s.tokens for s in batch.samples], self._objective.temperature)
 
     def _loss(
         self, samples: list[Sample], logprobs: Tensor, reference: Tensor | None
@@ -87,7 +99,8 @@ class Learner:
         losses, measures = -logprobs * advantages, {}
         if on_policy.any():
             sampled = logprobs.new_tensor([value for s in samples for value in s.logprobs or [0.0] * len(s.tokens)])
-            policy_losses, clipped = clipped_policy_loss(logprobs, sampled, advantages, self._objective.clip)
+            bounds = self._objective.clip, self._objective.clip_high, self._objective.dual_clip
+            policy_losses, clipped = clipped_policy_loss(logprobs, sampled, advantages, *bounds)
             losses, fresh = policy_losses.where(on_policy > 0, losses), on_policy * current
             gap = (logprobs - sampled).abs() * fresh
             measures = {"clipped": (clipped * on_policy).sum(), "logprob_gap": gap.sum(), "fresh": fresh.sum()}
@@ -111,6 +124,8 @@ class Learner:
     def save(self, folder: Path) -> None:
         tensors = {f"reference/{name}": tensor for name, tensor in self._reference.items()}
         for name, parameter in self._parameters.items():
+            if name.startswith(_CRITIC):
+                tensors[f"value/{name}"] = parameter.detach()
             tensors |= {f"{kind}/{name}": tensor for kind, tensor in self._optimizer.state.get(parameter, {}).items()}
         save_file(tensors, folder / _STATE)
 
@@ -120,5 +135,7 @@ class Learner:
             tensor = tensor.to(self._vlm.device, copy=True)
             if kind == "reference":
                 self._reference[name] = tensor
+            elif kind == "value":
+                self._parameters[name].data.copy_(tensor)
             else:
                 self._optimizer.state[self._parameters[name]][kind] = tensor

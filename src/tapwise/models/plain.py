@@ -31,14 +31,19 @@ class PlainPath(nn.Module):
     def forget(self) -> None:
         """This path keeps nothing between calls."""
 
-    def forward(self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float) -> Tensor:
+    def forward(
+        self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float
+    ) -> tuple[Tensor, Tensor]:
         inputs = self._inputs(sequences)
         if not self._encoder.images.has_grid:
             inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
         tokens, real = pad([np.array(tokens) for tokens in targets])
-        logits = self.model(**inputs, logits_to_keep=tokens.shape[1], use_cache=False).logits
+        hidden: list[Tensor] = []
+        with self.model.lm_head.register_forward_pre_hook(lambda _, arguments: hidden.append(arguments[0])):
+            logits = self.model(**inputs, logits_to_keep=tokens.shape[1], use_cache=False).logits
         rows, wanted = (torch.from_numpy(a).to(logits.device) for a in (np.flatnonzero(real), tokens[real]))
-        return token_logprobs(logits.flatten(0, 1), rows, wanted, temperature)
+        states = torch.stack([row[-len(own)] for row, own in zip(hidden[0], targets, strict=True)])
+        return token_logprobs(logits.flatten(0, 1), rows, wanted, temperature), states
 
     def sample(self, prompts: Sequence[Encoded], sampler: Sampler) -> None:
         rows = np.arange(len(prompts))

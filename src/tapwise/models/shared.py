@@ -54,14 +54,23 @@ class SharedPath(nn.Module):
     def forget(self) -> None:
         self._features.clear()
 
-    def forward(self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float) -> Tensor:
-        """The log-probabilities of `targets`, end to end. A sequence is a prompt and its targets but the last."""
+    def forward(
+        self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probabilities of `targets`, end to end, and each prompt's last hidden state.
+
+        A sequence is a prompt and its targets but the last.
+        """
         packed = Tree.of(sequences)
         hidden = self._run_tree(packed, None)
-        nodes = np.concatenate([path[-len(tokens) :] for path, tokens in zip(packed.paths, targets, strict=True)])
-        distinct, rows = np.unique(nodes, return_inverse=True)
-        hidden, tokens = hidden.index_select(0, self._tensor(distinct)), np.concatenate(targets)
+        nodes = [path[-len(tokens) :] for path, tokens in zip(packed.paths, targets, strict=True)]
+        distinct, rows = np.unique(np.concatenate(nodes), return_inverse=True)
+        logprobs = self._head(
+            hidden.index_select(0, self._tensor(distinct)), rows, np.concatenate(targets), temperature
+        )
+        return logprobs, hidden.index_select(0, self._tensor(np.array([own[0] for own in nodes])))
 
+    def _head(self, hidden: Tensor, rows: np.ndarray, tokens: np.ndarray, temperature: float) -> Tensor:
         def score(states: Tensor, rows: np.ndarray, tokens: np.ndarray) -> Tensor:
             return token_logprobs(self.model.lm_head(states), self._tensor(rows), self._tensor(tokens), temperature)
 

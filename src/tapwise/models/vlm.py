@@ -35,7 +35,7 @@ class Vlm:
     def __init__(self, settings: ModelSettings, seed: int = 0) -> None:
         self.settings, self.device = settings, _device(settings.device)
         self.folder = folders.find(settings.path)
-        self.model, self._base_digest = folders.read(self.folder), folders.weights_digest(self.folder)
+        self.model, self.digest = folders.read(self.folder), folders.weights_digest(self.folder)
         self.encoder = Encoder(self.folder, self.model, settings.tile_pixels)
         self.version = 0
         has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -95,6 +95,12 @@ class Vlm:
         self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float = 1
     ) -> Tensor:
         """One micro-batch's log-probabilities, end to end. A sequence is a prompt and its targets but the last."""
+        return self.score(sequences, targets, temperature)[0]
+
+    def score(
+        self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float = 1
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probabilities, and the last hidden state of each prompt."""
         with self.autocast():
             return self.path(sequences, targets, temperature)
 
@@ -120,7 +126,7 @@ class Vlm:
         """Write a folder that `Vlm` can load. Under LoRA it holds the adapter and names the base model."""
         if self._adapted:
             self._adapted.save_pretrained(folder, save_embedding_layers=False)
-            (folder / folders.BASE_DIGEST).write_text(self._base_digest)
+            (folder / folders.BASE_DIGEST).write_text(self.digest)
         else:
             self.model.save_pretrained(folder)
         folders.copy_companions(self.folder, folder)
@@ -131,7 +137,7 @@ class Vlm:
     def restore(self, folder: Path) -> None:
         """Take back the weights that `save` wrote."""
         if self._adapted:
-            folders.read_adapter(self._adapted, folder, self._base_digest)
+            folders.read_adapter(self._adapted, folder, self.digest)
         else:
             self.model.load_state_dict(folders.read(folder).state_dict())
 

@@ -2,23 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tapwise.core import Reply
-from tapwise.core.types import Turn
+from tapwise.core.types import Prompt, Turn
 from tapwise.dialects import Dialect
-from tapwise.models.vlm import Vlm
+from tapwise.policies.prompting import prompts
+
+if TYPE_CHECKING:
+    from tapwise.models.vlm import Vlm
+
+
+def fitted_prompt(vlm: "Vlm", dialect: Dialect, turn: Turn) -> Prompt:
+    """The longest prompt within the model's budget or, if there is none, the shortest."""
+    for prompt in prompts(dialect, turn):
+        if vlm.encoder.length(prompt) <= vlm.settings.max_prompt_tokens:
+            break
+    return prompt
 
 
 class LocalPolicy:
     batched = True
 
-    def __init__(self, vlm: Vlm, dialect: Dialect, temperature: float = 0) -> None:
+    def __init__(self, vlm: "Vlm", dialect: Dialect, temperature: float = 0) -> None:
         self._vlm, self._dialect, self._temperature = vlm, dialect, temperature
 
     async def act(self, turns: Sequence[Turn]) -> list[Reply | None]:
-        prompts = [self._dialect.prompt(turn.observation, turn.history) for turn in turns]
-        generations = self._vlm.generate(prompts, [turn.seed for turn in turns], self._temperature)
+        fitted = [fitted_prompt(self._vlm, self._dialect, turn) for turn in turns]
+        generations = self._vlm.generate(fitted, [turn.seed for turn in turns], self._temperature)
         replies: list[Reply | None] = [None] * len(turns)
         for i, generation in enumerate(generations):
             if generation:
@@ -31,6 +42,7 @@ class LocalPolicy:
     def describe(self) -> dict[str, Any]:
         return {
             "name": self._vlm.settings.path,
+            "weights": self._vlm.digest[:16],
             "temperature": self._temperature,
             "model": self._vlm.settings.model_dump(),
             "dialect": self._dialect.settings.model_dump(),

@@ -1,41 +1,53 @@
 """The one episode loop."""
 
-from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
-from tapwise.core import EnvError, Episode, Observation, Reply, Step, StopReason, Task
+from tapwise.core import EnvError, Episode, Observation, ServerError, Step, StopReason, Task
 from tapwise.core.seeds import derive_seed
 from tapwise.core.types import Turn
 from tapwise.envs import Env
 from tapwise.envs.checker import checked_observation, checked_score
+from tapwise.envs.replay import ReplayEnv
 from tapwise.envs.settings import EnvSettings
+from tapwise.rollout.patches import Ask, Patches
 
-Ask = Callable[[Turn], Awaitable[Reply | None]]
 
-
-async def run_episode(env: Env, ask: Ask, task: Task, seed: int, budget: int, settings: EnvSettings) -> Episode:
-    """However the agent stops, the checker scores the device. If the device fails, the episode has no reward."""
+async def run_episode(
+    env: Env, ask: Ask, task: Task, seed: int, budget: int, settings: EnvSettings, patches: Patches
+) -> Episode:
+    """However the agent stops, the checker scores the device. If the device or server fails, there is no reward."""
     steps: list[Step] = []
+    history: tuple[Step, ...] = ()
     goal = ""
     try:
         observation = checked_observation(env, await env.reset(task))
         goal, stop = observation.goal, None
         while stop is None:
-            reply = await ask(
-                Turn(observation, tuple(steps), derive_seed(seed, len(steps)), getattr(env, "expert", None))
-            )
-            if reply is None:
+            turn = Turn(observation, history, derive_seed(seed, len(steps)), getattr(env, "expert", None))
+            if (reply := await ask(turn)) is None:
                 stop = StopReason.PROMPT_TOO_LONG
                 break
-            steps.append(Step(observation, reply))
+            steps.append(step := Step(observation, reply))
             observation = checked_observation(env, await env.step(reply))
+            if isinstance(env, ReplayEnv):
+                comparison, used = env.compare(), sum(past.patch is not None for past in steps)
+                patch = None if observation.done else await patches.write(turn, comparison, used, ask)
+                steps[-1] = replace(step, comparison=comparison, patch=patch)
+                step = Step(step.observation, patch or reply, labels=comparison.recorded.labels)
+            history += (step,)
             stop = _stop_reason(steps, observation, budget, settings)
         return Episode(goal, tuple(steps), checked_score(env, await env.score()), stop, task, settings.name)
-    except EnvError as error:
-        return Episode(goal, tuple(steps), None, StopReason.ENV_ERROR, task, settings.name, str(error))
+    except (EnvError, ServerError) as error:
+        lost = StopReason.ENV_ERROR if isinstance(error, EnvError) else StopReason.SERVER_ERROR
+        return Episode(goal, tuple(steps), None, lost, task, settings.name, str(error))
 
 
 def _stop_reason(steps: list[Step], now: Observation, budget: int, settings: EnvSettings) -> StopReason | None:
     action, limit = steps[-1].reply.action, settings.repeat_limit
+    if comparison := steps[-1].comparison:
+        if not (comparison.verdict.exact_match or steps[-1].patch):
+            return StopReason.MISMATCH if action else StopReason.INVALID_REPLY
+        return StopReason.ENV_DONE if now.done else None
     if action is None and settings.stop_on_invalid:
         return StopReason.INVALID_REPLY
     if action and action.name == "terminate":

@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
-from tapwise.core import EnvError, Episode, Reply, Task
+from tapwise.core import EnvError, Episode, Reply, ServerError, StopReason, Task
 from tapwise.core.types import Turn
 from tapwise.envs import Env
 from tapwise.envs.checker import check_methods
 from tapwise.envs.settings import EnvSettings
 from tapwise.policies.base import Policy
 from tapwise.rollout.episode import run_episode
+from tapwise.rollout.patches import Patches
+
+MAX_UNANSWERED = 8  # episodes running that got no reply at all
 
 
 class _Batcher:
@@ -46,9 +49,9 @@ class _Batcher:
 class Pool:
     """Owns the devices and the event loop that they live on. Use it as a context manager."""
 
-    def __init__(self, settings: EnvSettings) -> None:
-        self.settings = settings
-        self.envs = [settings.make()]
+    def __init__(self, settings: EnvSettings, make: Callable[[int], Env] | None = None) -> None:
+        self.settings, self._make = settings, make or settings.make
+        self.envs = [self._make(0)]
         check_methods(self.envs[0])
         self.budgets = settings.budgets(self.envs[0])
         self.runner = asyncio.Runner()
@@ -65,22 +68,46 @@ class Pool:
     def run(
         self, policy: Policy, jobs: Sequence[tuple[Task, int]], on_done: Callable[[], object] | None = None
     ) -> list[Episode]:
-        """An episode for each task and seed, in order. Raises EnvError if most were lost to their devices."""
-        workers = min(self.settings.size, len(jobs))
-        self.envs += [self.settings.make(i) for i in range(len(self.envs), workers)]
-        queue, batcher = deque(enumerate(jobs)), _Batcher(policy, workers)
+        """An episode for each task and seed, in order. Raises if most were lost to their devices or the server."""
         done: dict[int, Episode] = {}
 
+        def keep(job: int, episode: Episode) -> None:
+            done[job] = episode
+            if on_done:
+                on_done()
+
+        self.stream(policy, jobs, keep, Patches())
+        lost = [episode for episode in done.values() if episode.reward is None]
+        if 2 * len(lost) > len(jobs):
+            kind, cause = (EnvError, "device") if lost[0].stop == StopReason.ENV_ERROR else (ServerError, "server")
+            raise kind(f"{len(lost)} of {len(jobs)} episodes were lost to {cause} failures, such as: {lost[0].error}")
+        return [done[job] for job in range(len(jobs))]
+
+    def stream(
+        self,
+        policy: Policy,
+        jobs: Sequence[tuple[Task, int]],
+        on_done: Callable[[int, Episode], object],
+        patches: Patches,
+    ) -> None:
+        """Hands over each episode, with its job's number, as it ends. Raises ServerError if the server is down."""
+        workers = min(self.settings.size, len(jobs))
+        self.envs += [self._make(i) for i in range(len(self.envs), workers)]
+        queue, batcher, unanswered = deque(enumerate(jobs)), _Batcher(policy, workers), 0
+
         async def work(env: Env) -> None:
+            nonlocal unanswered
             while queue:
                 job, (task, seed) = queue.popleft()
+                ask, budget = partial(batcher.ask, job), self.budgets[task.template]
                 for _ in range(1 + self.settings.retries):
-                    ask = partial(batcher.ask, job)
-                    done[job] = await run_episode(env, ask, task, seed, self.budgets[task.template], self.settings)
-                    if done[job].reward is not None:
+                    episode = await run_episode(env, ask, task, seed, budget, self.settings, patches)
+                    if episode.stop != StopReason.ENV_ERROR:
                         break
-                if on_done:
-                    on_done()
+                on_done(job, episode)
+                unanswered = unanswered + 1 if episode.stop == StopReason.SERVER_ERROR and not episode.steps else 0
+                if unanswered >= MAX_UNANSWERED:
+                    raise ServerError(f"the server failed {unanswered} episodes running: {episode.error}")
             await batcher.leave()
 
         async def work_all() -> None:
@@ -92,7 +119,3 @@ class Pool:
                 raise errors.exceptions[0] from None
 
         self.runner.run(work_all())
-        errors = [episode.error for episode in done.values() if episode.reward is None]
-        if 2 * len(errors) > len(jobs):
-            raise EnvError(f"{len(errors)} of {len(jobs)} episodes were lost to device failures, such as: {errors[0]}")
-        return [done[job] for job in range(len(jobs))]

@@ -1,16 +1,19 @@
 """The recorded steps that the supervised stages learn from."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tapwise.core import DataError, Episode, Step
 from tapwise.core.seeds import SEEDS
-from tapwise.core.types import Prompt
 from tapwise.data import read_episodes
 from tapwise.dialects import Dialect
-from tapwise.training.recipe import DataFile
+from tapwise.evaluation.recorded import scorable
+from tapwise.training.settings import DataFile, EpisodeFile
+
+log = logging.getLogger(__name__)
 
 _SLACK = 0.02  # of the screen, by which a recorded point may overshoot its edge
 
@@ -20,6 +23,7 @@ class Example:
     episode: Episode
     index: int
     weight: float
+    stages: Sequence[str] = ()  # that learn from it; empty: all
 
     @property
     def step(self) -> Step:
@@ -33,25 +37,47 @@ class Example:
     def name(self) -> str:
         return f"{self.episode.source}: step {self.index + 1}"
 
-    def prompt(self, dialect: Dialect) -> Prompt:
-        return dialect.prompt(self.step.observation, self.history)
-
     def label(self, dialect: Dialect) -> str:
         """The action alone, as reply text."""
         assert self.step.reply.action
-        return dialect.write(self.step.reply.action, "", self.step.observation.screenshot.size)
+        try:
+            return dialect.write(self.step.reply.action, "", self.step.observation.screenshot.size)
+        except ValueError as error:
+            raise DataError(f"{self.name}: {error}") from None
+
+
+def _read(file: EpisodeFile, skipped: list[str]) -> list[Episode]:
+    root = Path(file.image_root).expanduser() if file.image_root else None
+    return read_episodes(
+        Path(file.path).expanduser(), root, True, file.swipes, skipped if file.skip_unreadable else None
+    )
+
+
+def _report(skipped: list[str]) -> None:
+    for reason in skipped:
+        log.warning("left out %s", reason)
+
+
+def read_scorable(file: EpisodeFile) -> list[Episode]:
+    skipped: list[str] = []
+    episodes = scorable(_read(file, skipped), skipped)
+    _report(skipped)
+    if not episodes:
+        raise DataError(f"{file.path} holds no successful episode to score")
+    return episodes
 
 
 def read_examples(file: DataFile) -> list[Example]:
     """The valid steps of the file's successful episodes."""
-    root = Path(file.image_root).expanduser() if file.image_root else None
+    skipped: list[str] = []
     examples = [
-        Example(episode, index, file.weight)
-        for episode in read_episodes(Path(file.path).expanduser(), root)
+        Example(episode, index, file.weight, file.stages)
+        for episode in _read(file, skipped)
         if episode.success or (file.include_failed and episode.reward is not None)
         for index, step in enumerate(episode.steps)
         if step.reply.action
     ]
+    _report(skipped)
     if not examples:
         raise DataError(f"{file.path} holds no successful episode with a valid step")
     for example in examples:
@@ -72,39 +98,48 @@ def episodes_of(examples: Sequence[Example]) -> list[Episode]:
     return list({example.episode.source: example.episode for example in examples}.values())
 
 
-def fingerprint(examples: Sequence[Example]) -> str:
+def fingerprint(examples: Sequence[Example], scored: Sequence[Episode] = ()) -> str:
     """Changes when the goals, actions, reasons or trees do."""
     digest = hashlib.sha256()
-    for example in examples:
-        observation, reply = example.step.observation, example.step.reply
+    for step in [*(example.step for example in examples), *(step for episode in scored for step in episode.steps)]:
+        observation, reply = step.observation, step.reply
         digest.update(ascii((observation.goal, observation.tree, reply.action, reply.thought)).encode())
     return digest.hexdigest()[:16]
 
 
 def refuse_overlap(episodes: Sequence[Episode], held_out: Sequence[Episode], starts: Sequence[Episode]) -> None:
-    """An episode overlaps if its seed is not a training seed, if its goal is a held-out file's, or if it has no seed
-    and begins with the goal and the screenshot of one of `starts`, this run's own evaluation instances.
+    """An episode overlaps if its seed is not a training seed, if its goal is a held-out file's, or if it is one of
+    `starts`, this run's own evaluation episodes.
     """
     goals = {_plain(episode.goal): episode.source for episode in held_out}
-    screens: dict[str, list[Step]] = {}
-    for start in starts:
-        screens.setdefault(_plain(start.goal), []).extend(start.steps[:1])
+    repeated = {episode.source for episode in shared_starts(episodes, starts)}
     problems = []
     for episode in episodes:
-        goal, first = _plain(episode.goal), episode.steps[0].observation.screenshot
         if episode.task and episode.env and episode.task.seed not in SEEDS["train"]:
             problems.append(
                 f"{episode.source}: {episode.task.template} with seed {episode.task.seed} is an evaluation instance"
             )
-        elif goal in goals:
+        elif (goal := _plain(episode.goal)) in goals:
             problems.append(f"{episode.source}: has the goal of {goals[goal]}")
-        elif not (episode.task and episode.env) and any(
-            step.observation.screenshot == first for step in screens.get(goal, ())
-        ):
+        elif episode.source in repeated:
             problems.append(f"{episode.source}: starts as one of this run's evaluation instances does")
     if problems:
         heading = f"{len(problems)} episodes overlap the evaluation data; `tapwise data record` makes ones that do not"
         raise DataError("\n".join([heading, *problems[:20]]))
+
+
+def shared_starts(episodes: Sequence[Episode], others: Sequence[Episode]) -> list[Episode]:
+    """Those that begin with the goal and the screenshot of one of the others, unless seeds tell the two apart."""
+    by_goal: dict[str, list[Episode]] = {}
+    for other in others:
+        by_goal.setdefault(_plain(other.goal), []).extend([other] if other.steps else [])
+
+    def same(one: Episode, other: Episode) -> bool:
+        if one.task and one.env and other.task and other.env:
+            return (one.task, one.env) == (other.task, other.env)
+        return one.steps[0].observation.screenshot == other.steps[0].observation.screenshot
+
+    return [one for one in episodes if any(same(one, other) for other in by_goal.get(_plain(one.goal), ()))]
 
 
 def _plain(goal: str) -> str:

@@ -20,7 +20,7 @@ def export(context: Context) -> None:
     def score(vlm: Vlm) -> torch.Tensor:
         reply = vlm.encoder.encode_reply('Nothing is left to do\nterminate("success")')
         vlm.path.forget()
-        return vlm.path([vlm.encoder.encode(prompt).extended(reply[:-1])], [reply], 1).cpu()
+        return vlm.path([vlm.encoder.encode(prompt).extended(reply[:-1])], [reply], 1)[0].cpu()
 
     expected = score(trained)
     trained.fold_adapter()

@@ -5,26 +5,38 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from tapwise.core import TrainingStoppedError
 from tapwise.core.progress import progress_bar
-from tapwise.core.seeds import Split, draw_tasks
-from tapwise.evaluation.live import play
 from tapwise.learner.learner import Learner
-from tapwise.policies.local import LocalPolicy
+from tapwise.training import scoring
 from tapwise.training.metrics import MetricsLog
+from tapwise.training.online import Online
 from tapwise.training.reason import ReasonStage
+from tapwise.training.recipe import key_of
 from tapwise.training.rl import RlStage
-from tapwise.training.run_folder import EVALUATION, RunFolder, State
+from tapwise.training.run_folder import RunFolder, State
+from tapwise.training.semi_online import SemiOnline
 from tapwise.training.sft import SftStage
 from tapwise.training.stage import Context, Stage
 
 log = logging.getLogger(__name__)
 
-STAGES: dict[str, Callable[[Context], Stage]] = {"sft": SftStage, "reason": ReasonStage, "rl": RlStage}
+STAGES: dict[str, Callable[[Context], Stage]] = {
+    "sft": SftStage,
+    "reason": ReasonStage,
+    "semi-online": lambda context: RlStage(context, SemiOnline(context)),
+    "rl": lambda context: RlStage(context, Online(context)),
+}
 MAX_BAD_UPDATES = 3
 _LOG_SECONDS = 30
+
+
+def _combined(steps: list[dict[str, float]]) -> dict[str, float]:
+    """One update's metrics, from those of its optimiser steps. Only the first has fresh tokens to measure a gap on."""
+    rules: dict[str, Callable[[list[float]], float]] = {"reply_tokens": sum, "skipped": max, "logprob_gap": max}
+    values = {name: [step[name] for step in steps if name in step] for step in steps for name in step}
+    return {name: rules[name](own) if name in rules else sum(own) / len(own) for name, own in values.items()}
 
 
 class Loop:
@@ -54,7 +66,8 @@ class Loop:
             vlm.path.forget()
         else:
             state.update = state.bad_updates = 0
-            if name == "rl" and stage.settings.validate_every:  # RL that only does harm must not be handed on
+            # RL that only does harm must not be handed on.
+            if name in self._context.recipe.rl_stages and self._validate_every(name, stage):
                 self._validate(name)
             self._checkpoint(name, stage, learner)
         with progress_bar(name, stage.total) as bar:
@@ -75,18 +88,21 @@ class Loop:
         state, started = self._state, time.monotonic()
         batch = stage.batch(state.update)
         collected = time.monotonic()
-        metrics = batch.metrics | learner.update(batch.samples, batch.lr)
+        metrics = batch.metrics | _combined([learner.update(samples, batch.lr) for samples in batch.minibatches])
         metrics |= {"collect_seconds": collected - started, "learn_seconds": time.monotonic() - collected}
         # The metrics describe the weights that the last applied update left.
         measured = state.update - state.bad_updates
         state.update += 1
         state.bad_updates = state.bad_updates + 1 if metrics["skipped"] else 0
-        cause, limit = None, self._context.recipe.rl.max_kl
+        table, key = self._context.recipe.rl_stages.get(name), key_of(name)
+        cause, limit = None, table.max_kl if table else math.inf
         ran_away = metrics.get("kl", 0) > limit
         if state.bad_updates >= MAX_BAD_UPDATES:
-            cause = f"the gradient was not finite {MAX_BAD_UPDATES} times running. Try a lower {name}.lr, or fp32"
+            cause = f"the gradient was not finite {MAX_BAD_UPDATES} times running. Try a lower {key}.lr, or fp32"
         elif ran_away:
-            cause = f"the KL to the reference ran away to {metrics['kl']:.3g}, past rl.max_kl = {limit}. Lower rl.lr"
+            cause = (
+                f"the KL to the reference ran away to {metrics['kl']:.3g}, past {key}.max_kl = {limit}. Lower its lr"
+            )
         if cause:
             if measured and (ran_away or not math.isfinite(metrics["loss"])):
                 self._folder.discard(self._checkpoint_name(name, measured))
@@ -102,33 +118,33 @@ class Loop:
         def due(every: int) -> bool:
             return every > 0 and (last or (state.update % every == 0 and not state.bad_updates))
 
-        if due(settings.validate_every):
+        if due(self._validate_every(name, stage)):
             metrics["validation"] = self._validate(name)
         self._metrics.write(name, state.update, metrics)
         if due(settings.checkpoint_every) or state.best.get(name, {}).get("update") == state.update:
             self._checkpoint(name, stage, learner)
 
-    def _validate(self, name: str) -> float:
-        state, success = self._state, self._play("validation", name)["success"]
-        log.info("%s: update %d: validation success %.3f", name, state.update, success)
-        if success >= state.best.get(name, {}).get("validation", 0):
-            checkpoint = self._checkpoint_name(name, state.update)
-            state.best[name] = {"checkpoint": checkpoint, "update": state.update, "validation": success}
-        return success
+    def _validate_every(self, name: str, stage: Stage) -> int:
+        return stage.settings.validate_every if scoring.validation_measure(self._context, name) else 0
 
-    def _play(self, split: Split, name: str) -> dict[str, Any]:
-        context, settings, is_test = self._context, self._context.recipe.eval, split == "test"
-        count = settings.episodes if is_test else settings.validation_episodes
-        tasks = draw_tasks(context.pool.budgets, split, count, context.recipe.seed)
-        policy, path = LocalPolicy(context.vlm, context.dialect), context.out / EVALUATION if is_test else None
-        return play(context.pool, policy, tasks, f"{name}: {split}", path, stage=name)
+    def _validate(self, name: str) -> float:
+        state, score = self._state, scoring.validate(self._context, name)
+        measure = scoring.validation_measure(self._context, name)
+        log.info("%s: update %d: validation %s %.3f", name, state.update, measure, score)
+        if score >= state.best.get(name, {}).get("validation", 0):
+            checkpoint = self._checkpoint_name(name, state.update)
+            state.best[name] = {"checkpoint": checkpoint, "update": state.update, "validation": score}
+        return score
 
     def _test(self, name: str) -> None:
-        state, scores = self._state, self._play("test", name)
+        state, scores = self._state, scoring.test(self._context, name)
         self._tick()
         state.results.append({"name": name, **scores, "seconds": state.seconds, "best": state.best.get(name)})
         state.seconds = 0.0
-        log.info("%s: success %.3f on %d unseen instances", name, scores["success"], scores["episodes"])
+        if scores["episodes"]:
+            log.info("%s: success %.3f on %d unseen instances", name, scores["success"], scores["episodes"])
+        if sop := scores.get("sop"):
+            log.info("%s: SOP score %.3f on %d unseen episodes", name, sop["score"], sop["episodes"])
 
     def _tick(self) -> None:
         self._state.seconds -= self._clock - (now := time.monotonic())

@@ -2,21 +2,24 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tapwise.core import ConfigError, DataError, Episode, Task
 from tapwise.core.files import atomic
-from tapwise.core.seeds import draw_tasks
+from tapwise.core.seeds import Split, draw_tasks
 from tapwise.core.types import Prompt
 from tapwise.data import read_episodes
-from tapwise.dialects import DialectSettings, make_dialect
 from tapwise.evaluation.live import play
+from tapwise.policies import is_url, load_policy
 from tapwise.policies.scripted import SCRIPTS, ScriptedPolicy
+from tapwise.policies.settings import choose_dialect
 from tapwise.rollout.pool import Pool
-from tapwise.training.dataset import Example, episodes_of, read_examples, refuse_overlap
-from tapwise.training.recipe import DataFile, Recipe
-from tapwise.training.run_folder import DEMONSTRATIONS, EPISODES
+from tapwise.training.dataset import Example, episodes_of, read_examples, read_scorable, refuse_overlap, shared_starts
+from tapwise.training.recipe import Recipe
+from tapwise.training.run_folder import EPISODES, RECORDINGS
+from tapwise.training.settings import DataFile, EpisodeFile
 from tapwise.training.stage import Context
 
 if TYPE_CHECKING:
@@ -24,30 +27,40 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_SCORED: tuple[Split, ...] = ("test", "validation")
+_PROBES = 16
 
-def load_files(recipe: Recipe, pool: Pool) -> list[Example]:
-    """The steps of the recipe's episode files, checked before any model loads."""
-    if recipe.data.demonstrations and not hasattr(pool.envs[0], "expert"):
-        raise ConfigError(
-            f"data.demonstrations needs an expert() method, which {recipe.env.name} lacks; use data.files"
-        )
+
+def load_files(recipe: Recipe, pool: Pool) -> tuple[list[Example], dict[Split, list[Episode]]]:
+    """The steps to learn from and the episodes to score on, checked before any model loads."""
+    if (recipe.data.demonstrations or recipe.eval.sop) and not hasattr(pool.envs[0], "expert"):
+        key, other = ("eval.sop", "eval.test_file") if recipe.eval.sop else ("data.demonstrations", "data.files")
+        raise ConfigError(f"{key} needs an expert() method, which {recipe.env.name} lacks; use {other}")
     examples = [example for file in recipe.data.files for example in read_examples(file)]
+    files: dict[Split, EpisodeFile | None] = {"test": recipe.eval.test_file, "validation": recipe.eval.validation_file}
+    recorded = {split: read_scorable(file) for split, file in files.items() if file}
     episodes, tasks = episodes_of(examples), []
     held_out = [
         episode
         for path in recipe.eval.held_out
         for episode in read_episodes(Path(path).expanduser(), check_images=False)
     ]
-    if not all(episode.task and episode.env for episode in episodes):
-        tasks = draw_tasks(pool.budgets, "test", recipe.eval.episodes, recipe.seed)
-        tasks += draw_tasks(pool.budgets, "validation", recipe.eval.validation_episodes, recipe.seed)
-    refuse_overlap(episodes, held_out, _starts(pool, tasks))
+    if (recipe.eval.live or recipe.eval.sop) and not all(episode.task and episode.env for episode in episodes):
+        tasks = [*_scored_tasks(recipe, pool, "test"), *_scored_tasks(recipe, pool, "validation")]
+    refuse_overlap(episodes, held_out, [*_starts(pool, tasks), *chain(*recorded.values())])
+    if len(recorded) == 2 and (shared := shared_starts(recorded["validation"], recorded["test"])):
+        raise DataError(f"{shared[0].source}: is in eval.test_file too; weights must not be chosen on test episodes")
     has_reasons = recipe.data.demonstrations or any(example.step.reply.thought for example in examples)
     if "reason" in recipe.stages and recipe.reason.teacher == "expert" and not has_reasons:
         raise ConfigError(
             "the teacher 'expert' repeats recorded thoughts, and data.files hold none; set reason.teacher to a model"
         )
-    return examples
+    return examples, recorded
+
+
+def _scored_tasks(recipe: Recipe, pool: Pool, split: Split) -> list[Task]:
+    count = recipe.eval.episodes if split == "test" else recipe.eval.validation_episodes
+    return draw_tasks(pool.budgets, split, count, recipe.seed)
 
 
 def _starts(pool: Pool, tasks: Sequence[Task]) -> list[Episode]:
@@ -55,51 +68,65 @@ def _starts(pool: Pool, tasks: Sequence[Task]) -> list[Episode]:
 
 
 def first_prompts(context: Context) -> list[Prompt]:
-    """The opening prompt of one training instance of each template."""
-    tasks = draw_tasks(context.pool.budgets, "train", len(context.pool.budgets), "probe")
-    return [context.dialect.prompt(e.steps[0].observation, ()) for e in _starts(context.pool, tasks) if e.steps]
+    """The opening prompt of one training instance of each template or, in a run on files alone, of some episodes."""
+    recipe, episodes = context.recipe, episodes_of(context.examples)[:_PROBES]
+    if recipe.eval.live or recipe.data.demonstrations or "rl" in recipe.stages:
+        episodes = _starts(context.pool, draw_tasks(context.pool.budgets, "train", len(context.pool.budgets), "probe"))
+    return [context.dialect.prompt(e.steps[0].observation, ()) for e in episodes if e.steps]
 
 
-def load_context(recipe: Recipe, pool: Pool, examples: list[Example], out: Path) -> Context:
+def load_context(
+    recipe: Recipe, pool: Pool, examples: list[Example], recorded: dict[Split, list[Episode]], out: Path
+) -> Context:
     from tapwise.learner.memory import rehearse
     from tapwise.models.folders import find
     from tapwise.models.vlm import Vlm
 
-    if "reason" in recipe.stages and recipe.reason.teacher not in SCRIPTS:
-        find(recipe.reason.teacher)
-    vlm = Vlm(recipe.model, recipe.seed)
-    dialect = make_dialect(
-        DialectSettings.recorded(vlm.folder, "dialect").model_copy(update=recipe.dialect.model_dump(exclude_unset=True))
+    teachers = [recipe.reason.teacher] if "reason" in recipe.stages else []
+    teachers += (
+        [recipe.semi_online.teacher] if "semi-online" in recipe.stages and recipe.semi_online.has_teacher else []
     )
-    context = Context(recipe, vlm, dialect, pool, examples, out)
+    for teacher in teachers:
+        if teacher in SCRIPTS or is_url(teacher):
+            load_policy(teacher, options=recipe.teacher)
+        else:
+            choose_dialect(recipe.teacher.dialect, find(teacher))
+    vlm = Vlm(recipe.model, recipe.seed)
+    dialect = choose_dialect(recipe.dialect.model_dump(exclude_unset=True), vlm.folder)
+    context = Context(recipe, vlm, dialect, pool, examples, recorded, out)
     _refuse_long(context)
     longest = max(first_prompts(context), key=vlm.encoder.length)
     if (length := vlm.encoder.length(longest)) > recipe.model.max_prompt_tokens:
         raise ConfigError(_too_long(f"a first prompt of {recipe.env.name}", length, vlm))
-    tokens = rehearse(vlm, longest, reference="rl" in recipe.stages and recipe.rl.kl > 0)
+    tokens = rehearse(vlm, longest, reference=any(table.kl for table in recipe.rl_stages.values()))
     runtime = ", ".join(vlm.runtime().values())
     log.info("%s: %s; the largest micro-batch, %d tokens, fits in memory", recipe.model.path, runtime, tokens)
     return context
 
 
 def record_demonstrations(context: Context) -> None:
-    """Add the expert's episodes to the context's examples. They are recorded once for each run."""
-    recipe, folder = context.recipe, context.out / DEMONSTRATIONS
-    if not recipe.data.demonstrations:
-        return
-    if not folder.exists():
-        tasks = draw_tasks(context.pool.budgets, "train", recipe.data.demonstrations, recipe.seed, "demonstrations")
-        with atomic(folder) as partial:
-            partial.mkdir()
-            play(context.pool, ScriptedPolicy("expert"), tasks, "demonstrations", partial / EPISODES)
-    context.examples.extend(read_examples(DataFile(path=str(folder))))
-    _refuse_long(context)
+    """Add the expert's episodes to the context, to learn from and to score on. They are recorded once for each run."""
+    recipe, pool = context.recipe, context.pool
+
+    def record(split: Split, tasks: Sequence[Task]) -> str:
+        if not (folder := context.out / RECORDINGS[split]).exists():
+            with atomic(folder) as partial:
+                partial.mkdir()
+                play(pool, ScriptedPolicy("expert"), tasks, folder.name, partial / EPISODES)
+        return str(folder)
+
+    if count := recipe.data.demonstrations:
+        tasks = draw_tasks(pool.budgets, "train", count, recipe.seed, "demonstrations")
+        context.examples.extend(read_examples(DataFile(path=record("train", tasks))))
+        _refuse_long(context)
+    for split in _SCORED if recipe.eval.sop else ():
+        context.recorded[split] = read_scorable(EpisodeFile(path=record(split, _scored_tasks(recipe, pool, split))))
 
 
 def _refuse_long(context: Context) -> None:
     vlm = context.vlm
     for example in context.examples:
-        if (length := vlm.encoder.length(example.prompt(context.dialect))) > vlm.settings.max_prompt_tokens:
+        if (length := vlm.encoder.length(context.prompt(example))) > vlm.settings.max_prompt_tokens:
             raise DataError(_too_long(example.name, length, vlm))
         if (length := len(vlm.encoder.encode_reply(example.label(context.dialect)))) > vlm.settings.max_reply_tokens:
             raise DataError(f"{example.name}: its action takes {length} tokens; raise model.max_reply_tokens")
@@ -107,6 +134,6 @@ def _refuse_long(context: Context) -> None:
 
 def _too_long(name: str, length: int, vlm: "Vlm") -> str:
     return (
-        f"{name} takes {length} tokens, more than model.max_prompt_tokens = {vlm.settings.max_prompt_tokens}. "
-        "Prompts are never cut: raise the limit, or lower dialect.max_pixels or dialect.history"
+        f"{name} takes {length} tokens with no history, more than model.max_prompt_tokens = "
+        f"{vlm.settings.max_prompt_tokens}. Screenshots are never cut: raise the limit, or lower dialect.max_pixels"
     )

@@ -30,6 +30,7 @@ class ReasonStage:
     def __init__(self, context: Context) -> None:
         self._context, self.settings = context, context.recipe.reason
         self.objective = Objective(self.settings.grad_clip, self.settings.weight_decay)
+        self._examples = context.examples_for("reason", self.settings.max_episodes)
         self._kept: list[tuple[int, tuple[int, ...]]] = []  # an example's number, and a reply's tokens
         self._round = -1  # 0 is the bootstrap
         self._start = self.total = 0  # the updates at which this round starts and ends
@@ -43,7 +44,7 @@ class ReasonStage:
             self._round, self._start = self._round + 1, update
             found = list(self._refine() if self._round else self._bootstrap())
             self._kept = list(dict.fromkeys(self._kept + found))
-            covered = len({row for row, _ in found}) / len(context.examples)
+            covered = len({row for row, _ in found}) / len(self._examples)
             metrics = {"round": self._round, "matched": covered, "replies": len(self._kept)}
             log.info(
                 "reason: round %d matched %.0f%% of the steps; %d replies", self._round, 100 * covered, len(self._kept)
@@ -55,11 +56,11 @@ class ReasonStage:
                 )
             self._plan()
         chosen = [self._kept[i] for i in self._schedule.rows(update - self._start)]
-        samples = supervised([(context.examples[row].prompt(context.dialect), tokens) for row, tokens in chosen])
-        return Batch(samples, self._schedule.lr(update - self._start), metrics)
+        samples = supervised([(context.prompt(self._examples[row]), tokens) for row, tokens in chosen])
+        return Batch([samples], self._schedule.lr(update - self._start), metrics)
 
     def _plan(self) -> None:
-        weights = [self._context.examples[row].weight for row, _ in self._kept]
+        weights = [self._examples[row].weight for row, _ in self._kept]
         epochs = self.settings.round_epochs if self._round else self.settings.epochs
         self._schedule = Schedule(
             weights, epochs, self.settings, derive_seed(self._context.recipe.seed, "reason", self._round)
@@ -69,19 +70,26 @@ class ReasonStage:
     def _bootstrap(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """Every matching reply of the teacher, rewritten in the student's dialect."""
         context, limit, dropped = self._context, self._context.recipe.model.max_reply_tokens, 0
-        teacher = load_policy(self.settings.teacher, self.settings.temperature, context.recipe.model.device)
+        teacher = load_policy(
+            self.settings.teacher, self.settings.temperature, context.recipe.model.device, context.recipe.teacher
+        )
         for row, matches in self._matches(teacher):
-            size = context.examples[row].step.observation.screenshot.size
+            size = self._examples[row].step.observation.screenshot.size
             for _, reply in matches:
                 assert reply.action
-                tokens = context.vlm.encoder.encode_reply(context.dialect.write(reply.action, reply.thought, size))
-                if len(tokens) <= limit:
+                try:
+                    tokens = context.vlm.encoder.encode_reply(context.dialect.write(reply.action, reply.thought, size))
+                except ValueError:
+                    tokens = ()
+                if 0 < len(tokens) <= limit:
                     yield row, tokens
                 else:
                     dropped += 1
         if dropped:
             log.warning(
-                "reason: dropped %d of the teacher's replies, longer than model.max_reply_tokens = %d", dropped, limit
+                "reason: dropped %d teacher replies that do not fit the dialect or model.max_reply_tokens = %d",
+                dropped,
+                limit,
             )
 
     def _refine(self) -> Iterator[tuple[int, tuple[int, ...]]]:
@@ -94,7 +102,7 @@ class ReasonStage:
 
     def _matches(self, policy: Policy) -> Iterator[tuple[int, list[tuple[float, Reply]]]]:
         """Each step's sampled replies that give a reason and match the recorded action."""
-        examples, count = self._context.examples, self.settings.samples
+        examples, count = self._examples, self.settings.samples
         with progress_bar("reason: sampling", len(examples)) as bar:
             for start in range(0, len(examples), _CHUNK):
                 rows = range(start, min(start + _CHUNK, len(examples)))

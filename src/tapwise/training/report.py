@@ -19,6 +19,8 @@ _BLUE, _GREEN, _RED = "#3f5fd0", "#2e8b4f", "#d03f3f"
 
 def draw_report(out: Path, results: list[dict[str, Any]]) -> None:
     _curve(results, read_metrics(out)).savefig(out / CURVE, dpi=110)
+    if not results[-1]["episodes"]:
+        return
     episodes, count = read_episodes(out / EVALUATION), results[-1]["episodes"] + results[-1]["env_errors"]
     pairs = [
         (a, b) for a, b in zip(episodes[-2 * count : -count], episodes[-count:], strict=True) if a.steps and b.steps
@@ -34,20 +36,29 @@ def draw_report(out: Path, results: list[dict[str, Any]]) -> None:
 
 
 def _curve(results: list[dict[str, Any]], rows: list[dict[str, Any]]) -> Figure:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    bars, curve = figure.subplots(1, 2, width_ratios=[2, 3])
-    errors = [[abs(r["interval"][side] - r["success"]) for r in results] for side in (0, 1)]
-    drawn = bars.bar([r["name"] for r in results], [r["success"] for r in results], yerr=errors, color=_BLUE, capsize=4)
-    bars.bar_label(drawn, fmt="%.2f", padding=2)
-    bars.set(title="Success on unseen instances (95% interval)", ylim=(0, 1.08))
-    name = "rl" if any(r["name"] == "rl" for r in results) else results[-1]["name"]
-    series = [("success", "training rollouts", "-", "#a9b6e8") if name == "rl" else ("loss", "loss", "-", "#a9b6e8")]
-    for key, label, style, color in [*series, ("validation", "validation success", "o-", _BLUE)]:
+    """A panel for each kind of test score, then the curve of the last RL stage, or else of the last stage."""
+    panels = {
+        "Success on unseen instances": [(r["success"], r["interval"]) for r in results if r["episodes"]],
+        "SOP score on unseen episodes": [
+            (r["sop"]["score"], r["sop"]["intervals"]["score"]) for r in results if "sop" in r
+        ],
+    }
+    panels, names = {title: scores for title, scores in panels.items() if scores}, [r["name"] for r in results]
+    figure = Figure(figsize=(6 + 4 * len(panels), 3.8), layout="constrained")
+    *others, curve = figure.subplots(1, len(panels) + 1, width_ratios=[2] * len(panels) + [3], squeeze=False)[0]
+    for bars, (title, scores) in zip(others, panels.items(), strict=True):
+        errors = [[abs(interval[side] - score) for score, interval in scores] for side in (0, 1)]
+        drawn = bars.bar(names, [score for score, _ in scores], yerr=errors, color=_BLUE, capsize=4)
+        bars.bar_label(drawn, fmt="%.2f", padding=2)
+        bars.set(title=f"{title} (95% interval)", ylim=(0, 1.08))
+    rl = [row["stage"] for row in rows if "success" in row]
+    name, first = (rl[-1], ("success", "training rollouts")) if rl else (names[-1], ("loss", "loss"))
+    for key, label, style, color in [(*first, "-", "#a9b6e8"), ("validation", "validation", "o-", _BLUE)]:
         if points := [(row["update"], row[key]) for row in rows if row["stage"] == name and row.get(key) is not None]:
             curve.plot(*zip(*points, strict=True), style, color=color, label=label)
-    curve.set(title=f"Stage {name}", xlabel="update", ylim=(0, 1.08 if name == "rl" else None))
+    curve.set(title=f"Stage {name}", xlabel="update", ylim=(0, 1.08 if rl else None))
     curve.legend(frameon=False)
-    for axes in (bars, curve):
+    for axes in (*others, curve):
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 

@@ -13,7 +13,7 @@ from tapwise.evaluation.scores import versions
 from tapwise.rollout.pool import Pool
 from tapwise.training.dataset import fingerprint
 from tapwise.training.prepare import load_context, load_files, record_demonstrations
-from tapwise.training.recipe import Recipe, load_recipe
+from tapwise.training.recipe import Recipe, key_of, load_recipe
 from tapwise.training.run_folder import FORMAT_VERSION, SUMMARY, RunFolder, State, failure_history, read_state
 
 log = logging.getLogger(__name__)
@@ -36,18 +36,22 @@ def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | No
 
 
 def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
-    examples = load_files(recipe, pool)
-    data = fingerprint(examples)
+    examples, recorded = load_files(recipe, pool)
+    data = fingerprint(examples, [episode for episodes in recorded.values() for episode in episodes])
     changed = folder.changes(recipe, data)
-    if (folder.path / SUMMARY).exists() and "rl.updates" not in changed:
+    resized = {name: table.updates for name, table in recipe.rl_stages.items() if f"{key_of(name)}.updates" in changed}
+    if (folder.path / SUMMARY).exists() and not resized:
         log.info("%s is already finished", folder.path)
         return json.loads((folder.path / SUMMARY).read_bytes())
     latest = next(reversed(folder.saved()), None)
     state = read_state(latest) if latest else State()
-    if "rl.updates" in changed and "rl" in recipe.stages[: state.stage]:
-        raise CheckpointError(f"rl.updates cannot change: {folder.path} has gone on to a later stage")
-    if "rl.updates" in changed and recipe.stages[state.stage] == "rl" and recipe.rl.updates < state.update:
-        raise CheckpointError(f"rl.updates cannot fall to {recipe.rl.updates}: {folder.path} has made {state.update}")
+    for name, updates in resized.items():
+        if name in recipe.stages[: state.stage]:
+            raise CheckpointError(f"{key_of(name)}.updates cannot change: {folder.path} has gone on to a later stage")
+        if name == recipe.stages[state.stage] and updates < state.update:
+            raise CheckpointError(
+                f"{key_of(name)}.updates cannot fall to {updates}: {folder.path} has made {state.update}"
+            )
     if recipe.rl.fcf_history and not latest:
         failure_history(recipe.rl.fcf_history)
 
@@ -57,7 +61,7 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
     from tapwise.training.metrics import MetricsLog
     from tapwise.training.report import draw_report
 
-    context = load_context(recipe, pool, examples, folder.path)
+    context = load_context(recipe, pool, examples, recorded, folder.path)
     changes = folder.begin(recipe, data, state)
     try:
         record_demonstrations(context)

@@ -16,7 +16,8 @@ from tapwise.training.recipe import Recipe
 
 FORMAT_VERSION = 1
 EPISODES, EVALUATION, METRICS, SUMMARY = "episodes.jsonl", "evaluation.jsonl", "metrics.jsonl", "summary.json"
-DEMONSTRATIONS = "demonstrations"
+SOP_EVALUATION, DEMONSTRATIONS = "evaluation_sop.jsonl", "demonstrations"
+RECORDINGS = {"train": DEMONSTRATIONS, "validation": "recorded_validation", "test": "recorded_test"}
 CHANGEABLE = (
     "model.micro_batch_tokens",
     "model.sample_batch_tokens",
@@ -24,8 +25,13 @@ CHANGEABLE = (
     "env.devices",
     "env.addresses",
     "rl.updates",
+    "semi_online.updates",
+    "teacher.concurrency",
+    "teacher.timeout",
+    "teacher.retries",
 )
 _RUN, _STATE, _LOCK = "run.json", "state.json", ".lock"
+_LOGS = (EPISODES, EVALUATION, SOP_EVALUATION, METRICS)
 _DATA = "the contents of data.files"
 
 
@@ -108,7 +114,7 @@ class RunFolder:
         (self.path / SUMMARY).unlink(missing_ok=True)
         run = {"format_version": FORMAT_VERSION, "recipe": recipe.table(), "data": data, "changes": history}
         write_json(self.path / _RUN, run)
-        for name in (EPISODES, EVALUATION, METRICS):
+        for name in _LOGS:
             (log := self.path / name).touch()
             os.truncate(log, min(log.stat().st_size, state.log_sizes.get(name, 0)))
         for leftover in self.checkpoints.glob(f"*{PARTIAL}"):
@@ -117,8 +123,9 @@ class RunFolder:
 
     def abandon(self) -> None:
         """Undo the start of a run that has trained nothing."""
-        for name in (DEMONSTRATIONS, DEMONSTRATIONS + PARTIAL, EPISODES, EVALUATION, METRICS, _RUN):
+        for name in (*RECORDINGS.values(), *_LOGS, _RUN):
             remove(self.path / name)
+            remove(self.path / (name + PARTIAL))
 
     def saved(self) -> list[Path]:
         """The complete checkpoints, oldest first."""
@@ -130,7 +137,7 @@ class RunFolder:
         with atomic(self.checkpoints / name) as folder:
             folder.mkdir(parents=True)
             yield folder
-            state.log_sizes = {log: (self.path / log).stat().st_size for log in (EPISODES, EVALUATION, METRICS)}
+            state.log_sizes = {log: (self.path / log).stat().st_size for log in _LOGS}
             files = {p.relative_to(folder).as_posix(): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
             (folder / _STATE).write_text(
                 json.dumps({"format_version": FORMAT_VERSION, "files": files, **asdict(state)})

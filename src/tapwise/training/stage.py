@@ -4,12 +4,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tapwise.core import Episode
+from tapwise.core.seeds import Split
 from tapwise.core.settings import record_settings
-from tapwise.core.types import Sample
+from tapwise.core.types import Prompt, Sample, Turn
 from tapwise.dialects import Dialect
+from tapwise.policies.local import fitted_prompt
 from tapwise.rollout.pool import Pool
-from tapwise.training.dataset import Example
-from tapwise.training.recipe import Recipe, StageSettings
+from tapwise.training.dataset import Example, episodes_of
+from tapwise.training.recipe import Recipe
+from tapwise.training.settings import StageSettings
 
 if TYPE_CHECKING:
     from tapwise.learner.learner import Objective
@@ -23,7 +27,17 @@ class Context:
     dialect: Dialect
     pool: Pool
     examples: list[Example]
+    recorded: dict[Split, list[Episode]]  # the test and validation episodes that SOP scores
     out: Path
+
+    def examples_for(self, stage: str, max_episodes: int | None = None) -> list[Example]:
+        examples = [example for example in self.examples if stage in (example.stages or [stage])]
+        first = {episode.source for episode in episodes_of(examples)[:max_episodes]}
+        return [example for example in examples if example.episode.source in first]
+
+    def prompt(self, example: Example) -> Prompt:
+        """The very prompt that the model would get for this step as a policy."""
+        return fitted_prompt(self.vlm, self.dialect, Turn(example.step.observation, example.history, 0))
 
     def save_model(self, folder: Path) -> None:
         """With the settings that evaluating it needs."""
@@ -34,7 +48,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Batch:
-    samples: list[Sample]
+    minibatches: list[list[Sample]]  # an optimiser step for each
     lr: float
     metrics: dict[str, float] = field(default_factory=dict)
 

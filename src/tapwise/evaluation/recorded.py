@@ -1,0 +1,199 @@
+"""Scores a policy on recorded episodes, and resumes where it stopped."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+from pydantic import Field
+
+from tapwise.core import ConfigError, DataError, Episode, ServerError
+from tapwise.core.files import PARTIAL, write_json
+from tapwise.core.progress import progress_bar
+from tapwise.core.seeds import derive_seed
+from tapwise.core.settings import Settings, flatten
+from tapwise.data import read_episodes
+from tapwise.data.lines import episode_file
+from tapwise.data.match import Rule
+from tapwise.data.swipes import Swipes
+from tapwise.data.writing import append_episodes
+from tapwise.evaluation.scores import versions
+from tapwise.evaluation.sop_scores import Replayed, sop_scores, step_scores
+from tapwise.policies import load_policy
+from tapwise.policies.base import Policy
+from tapwise.policies.settings import PolicyOptions
+from tapwise.rollout.patches import Patches
+from tapwise.rollout.replay import replay, replayable
+
+log = logging.getLogger(__name__)
+
+Mode = Literal["sop", "step"]
+Instructions = Literal["high", "low"]
+_SETTINGS, _EPISODES, _SUMMARY, _LOCK = "sop.json", "episodes.jsonl", "summary.json", ".lock"
+
+
+class SopSettings(Settings):
+    rule: Rule = "strict"
+    mode: Mode = "sop"  # or `step`: every step is asked, with the expert's history
+    instructions: Instructions = "high"  # or `low`: each step's own instruction is shown too
+    swipes: Swipes = "finger"
+    skip_unreadable: bool = False
+    temperature: float = Field(default=0.0, ge=0)
+    max_workers: int = Field(default=4, ge=1, le=10_000)
+
+
+def scorable(episodes: Sequence[Episode], skipped: list[str]) -> list[Episode]:
+    """Only an episode that succeeded says what the right actions are. The others are described in `skipped`."""
+    kept = []
+    for episode in map(replayable, episodes):
+        if episode.success and episode.steps:
+            kept.append(episode)
+        else:
+            skipped.append(f"{episode.source}: it did not succeed, so its actions are no answer key")
+    return kept
+
+
+def replay_once(
+    recorded: Sequence[Episode],
+    indices: Sequence[int],
+    policy: Policy,
+    settings: SopSettings,
+    on_done: Callable[[int, Episode], object],
+) -> None:
+    """One rollout of each chosen episode, handed to `on_done` with its index."""
+    patches = Patches(kind="off-policy", always=True) if settings.mode == "step" else Patches()
+    jobs, low = [(index, derive_seed("sop", index)) for index in indices], settings.instructions == "low"
+    with progress_bar(settings.mode, len(jobs)) as bar:
+
+        def finish(job: int, episode: Episode) -> None:
+            on_done(indices[job], episode)
+            bar.advance()
+
+        replay(recorded, policy, jobs, settings.rule, patches, settings.max_workers, finish, low)
+
+
+def sop(
+    jsonl_file: Path | str,
+    policy: str,
+    output_dir: Path | str,
+    image_root: Path | str | None = None,
+    options: dict[str, Any] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Write `episodes.jsonl`, the screenshots and `summary.json` to `output_dir`, and return the summary.
+
+    `options` are the policy's, and `settings` those of `SopSettings`. The same call again scores only the episodes
+    that are left. If the server failed on some, the summary covers the others and ServerError is raised.
+    """
+    plan, path, out = SopSettings.parse(settings, "sop"), episode_file(Path(jsonl_file)), Path(output_dir)
+    chosen = PolicyOptions.parse({"concurrency": plan.max_workers} | (options or {}), "policy")
+    recorded, skipped = _read(path, Path(image_root) if image_root else None, plan)
+    with _locked(out):
+        agent = load_policy(policy, plan.temperature, options=chosen)
+        record = {"format_version": 1, **plan.model_dump(exclude={"max_workers"}), "policy": agent.describe()}
+        _agree(out, record | {"data": _fingerprint(path, recorded)})
+        done, lost = _finished(out / _EPISODES, recorded), list[str]()
+
+        def keep(index: int, episode: Episode) -> None:
+            if episode.reward is None:
+                lost.append(f"{episode.source}: {episode.error}")
+                return
+            done[index] = result = Replayed.judged(recorded[index], episode)
+            fields = {"source": episode.source, "num_steps": len(result.steps), "final_step_id": result.matched}
+            append_episodes(out / _EPISODES, [episode], index=index, **fields)
+
+        if done:
+            log.info("%d of %d episodes are scored already", len(done), len(recorded))
+        (out / _SUMMARY).unlink(missing_ok=True)
+        try:
+            replay_once(recorded, [i for i in range(len(recorded)) if i not in done], agent, plan, keep)
+        except ServerError:
+            log.warning("the server seems to be down")
+        missing = len(recorded) - len(done)
+        if done:
+            scores = (sop_scores if plan.mode == "sop" else step_scores)([done[i] for i in sorted(done)])
+            extra = {"server_errors": missing, "skipped": skipped, "file": str(path), "versions": versions()}
+            write_json(out / _SUMMARY, record | scores | extra)
+        if missing:
+            kept = f"{out / _SUMMARY} covers the other {len(done)}. " if done else ""
+            raise ServerError(
+                f"{missing} of {len(recorded)} episodes have no score because the server failed, as on {lost[-1]}\n"
+                f"{kept}Run the same command again to score them"
+            )
+        return json.loads((out / _SUMMARY).read_bytes())
+
+
+def _read(path: Path, image_root: Path | None, plan: SopSettings) -> tuple[list[Episode], list[str]]:
+    skipped: list[str] = []
+    episodes = read_episodes(path, image_root, True, plan.swipes, skipped if plan.skip_unreadable else None)
+    recorded = scorable(episodes, skipped)
+    if not recorded:
+        raise DataError("\n".join([f"{path} holds no successful episode to score", *skipped[:20]]))
+    if skipped:
+        log.warning("%d episodes are left out; the summary lists them. The first is %s", len(skipped), skipped[0])
+    if plan.instructions == "low":
+        given = [bool(step.labels.instruction) for episode in recorded for step in episode.steps]
+        if not any(given):
+            raise DataError(f"low-level instructions need `step_instruction`, and no step of {path} has one")
+        if not all(given):
+            log.warning("%d of %d steps have no `step_instruction`", given.count(False), len(given))
+    return recorded, skipped
+
+
+def _fingerprint(path: Path, recorded: Sequence[Episode]) -> str:
+    """Of the file, and of which of its lines are scored."""
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(repr([episode.source.rpartition(":")[2] for episode in recorded]).encode())
+    return digest.hexdigest()[:16]
+
+
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    is_new = not out.exists() or (out.is_dir() and {p.name for p in out.iterdir()} <= {_LOCK, _SETTINGS + PARTIAL})
+    if not is_new and not (out / _SETTINGS).is_file():
+        raise ConfigError(f"{out} is neither empty nor the output of `tapwise sop`; choose another folder")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise ConfigError(f"another process is writing to {out}") from None
+    with lock:
+        yield
+
+
+def _agree(out: Path, record: dict[str, Any]) -> None:
+    """Episodes that were scored under other settings must not be mixed in."""
+    if (out / _EPISODES).exists() and (out / _EPISODES).stat().st_size:
+        try:
+            old, new = dict(flatten(json.loads((out / _SETTINGS).read_bytes()))), dict(flatten(record))
+        except (ValueError, AttributeError) as error:
+            raise DataError(f"{out / _SETTINGS} is damaged: {error}") from None
+        if changed := [f"  {k}: {was!r:.80} -> {new.get(k)!r:.80}" for k, was in old.items() if was != new.get(k)]:
+            raise ConfigError("\n".join([f"{out} holds scores under other settings; choose another folder", *changed]))
+    write_json(out / _SETTINGS, record)
+
+
+def _finished(path: Path, recorded: Sequence[Episode]) -> dict[int, Replayed]:
+    """What an earlier call scored. A last line that it left half written is removed."""
+    done, size = {}, 0
+    path.touch()
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                break
+            size += len(line)
+            try:
+                row = json.loads(line)
+                predictions = [step["prediction"] for step in row["steps"]]
+                verdicts = [(p["action_content"] is None, p["type_match"], p["exact_match"]) for p in predictions]
+                done[row["index"]] = Replayed.of(recorded[row["index"]], verdicts, row["stop_reason"])
+            except (ValueError, LookupError, TypeError):
+                raise DataError(f"{path}:{number}: not as `tapwise sop` wrote it; remove the line to redo it") from None
+    os.truncate(path, size)
+    return done

@@ -1,0 +1,121 @@
+"""A model behind an OpenAI-compatible server."""
+
+import asyncio
+import base64
+import io
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from tapwise.core import ConfigError, Reply, Screenshot, ServerError
+from tapwise.core.types import Message, Prompt, Turn
+from tapwise.policies.client import Client, PromptTooLongError
+from tapwise.policies.prompting import prompts
+from tapwise.policies.settings import PolicyOptions, choose_dialect
+
+MAX_REPLY_TOKENS = 1024
+_BYTES_A_TOKEN, _PIXELS_A_TOKEN = 3, 28 * 28
+
+
+def estimated_tokens(prompt: Prompt) -> int:
+    """The server's tokenizer is not at hand. Images count as they do for Qwen2.5-VL and GLM-4.1V."""
+    return sum(
+        len(part.encode(errors="replace")) // _BYTES_A_TOKEN
+        if isinstance(part, str)
+        else part.size[0] * part.size[1] // _PIXELS_A_TOKEN
+        for message in prompt
+        for part in message.parts
+    )
+
+
+def _data_url(screenshot: Screenshot) -> str:
+    screenshot.image().save(png := io.BytesIO(), "PNG", compress_level=1)
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+
+class ServedPolicy:
+    batched = False
+
+    def __init__(self, url: str, temperature: float, options: PolicyOptions) -> None:
+        self._client, self._temperature, self._options = Client(url, options), temperature, options
+        if "name" not in options.dialect:
+            raise ConfigError(
+                f"say how the model at {self._client.url} is prompted: --dialect NAME, or `dialect` in its options. "
+                "For a model that tapwise trained, give its folder as the name"
+            )
+        self._dialect = choose_dialect(options.dialect, None)
+        self._model, self._reply_tokens = options.model_name, options.max_reply_tokens or MAX_REPLY_TOKENS
+        self._slots = asyncio.Semaphore(options.concurrency)
+        self._data_url = lru_cache(4 * options.concurrency)(_data_url)  # a screenshot comes again in the history
+
+    async def act(self, turns: Sequence[Turn]) -> list[Reply | None]:
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._reply(turn)) for turn in turns]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+    async def _reply(self, turn: Turn) -> Reply | None:
+        budget = self._options.max_prompt_tokens
+        async with self._slots:
+            for prompt in prompts(self._dialect, turn):
+                if budget is None or estimated_tokens(prompt) <= budget:
+                    try:
+                        text = await self._complete(prompt, turn.seed)
+                    except PromptTooLongError:
+                        continue
+                    return self._dialect.parse(text, turn.observation.screenshot.size)
+        return None
+
+    async def _complete(self, prompt: Prompt, seed: int) -> str:
+        self._model = self._model or await self._only_model()
+        body = {
+            "model": self._model,
+            "messages": await asyncio.to_thread(lambda: [self._message(message) for message in prompt]),
+            "temperature": self._temperature,
+            "max_tokens": self._reply_tokens,
+            **({"seed": seed % 2**31} if self._temperature else {}),
+            **({"stop": list(self._dialect.stop)} if self._dialect.stop else {}),
+        }
+        match await self._client.request("chat/completions", body):
+            case {"choices": [{"finish_reason": "abort" | "error"}, *_]}:
+                raise ServerError(f"{self._client.url} gave up on a request part of the way through")
+            case {"choices": [{"message": dict(message)}, *_]} if isinstance(message.get("content") or "", str):
+                return _raw_text(message)
+        raise ServerError(f"{self._client.url} sent JSON that is not a chat completion")
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        parts: list[dict[str, Any]] = [
+            {"type": "text", "text": part.encode(errors="replace").decode()}
+            if isinstance(part, str)
+            else {"type": "image_url", "image_url": {"url": self._data_url(part)}}
+            for part in message.parts
+        ]
+        as_parts = message.role == "user" or any("text" not in part for part in parts)
+        return {"role": message.role, "content": parts if as_parts else "".join(part["text"] for part in parts)}
+
+    async def _only_model(self) -> str:
+        match await self._client.request("models"):
+            case {"data": [{"id": str(name)}]}:
+                return name
+        raise ConfigError(f"{self._client.url} does not list exactly one model; name yours with --model-name")
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self._client.url,
+            "model_name": self._options.model_name,
+            "temperature": self._temperature,
+            "model": {"max_prompt_tokens": self._options.max_prompt_tokens, "max_reply_tokens": self._reply_tokens},
+            "dialect": self._dialect.settings.model_dump(),
+        }
+
+
+def _raw_text(message: dict[str, Any]) -> str:
+    """A server may parse the reasoning and the tool call out of a reply. They are put back for the dialect."""
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    pieces = [f"<think>{reasoning}</think>" if reasoning else "", message.get("content")]
+    match message.get("tool_calls"):
+        case [{"function": {"name": str(name), "arguments": str(arguments)}}, *_]:
+            pieces.append(f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>')
+    return "\n".join(filter(None, pieces))

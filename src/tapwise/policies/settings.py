@@ -1,0 +1,50 @@
+"""How a named policy is prompted and reached."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from tapwise.core import ConfigError
+from tapwise.core.settings import Settings
+from tapwise.dialects import BUILT_IN, Dialect, DialectSettings, make_dialect
+
+
+class PolicyOptions(Settings):
+    dialect: dict[str, Any] = Field(default_factory=dict)  # keys left out keep what the model records
+    max_prompt_tokens: int | None = Field(default=None, ge=1)  # None: what the model records, or the server allows
+    max_reply_tokens: int | None = Field(default=None, ge=1)
+    # The rest are for a server.
+    model_name: str | None = None  # None: the only model that it lists
+    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    concurrency: int = Field(default=8, ge=1)  # requests in flight
+    timeout: float = Field(default=120.0, gt=0)  # seconds, for one request
+    retries: int = Field(default=4, ge=0, le=100)
+
+    @field_validator("dialect", mode="before")
+    @classmethod
+    def _table(cls, value: Any) -> Any:
+        table = {"name": value} if isinstance(value, str) else value
+        DialectSettings.parse(table, "dialect")
+        return table
+
+
+def choose_dialect(chosen: dict[str, Any], folder: Path | None) -> Dialect:
+    """The chosen keys over those that the model's folder records, unless they name another dialect.
+
+    A folder as the name stands for what that folder records, for a model that is served from elsewhere.
+    """
+    name = chosen.get("name")
+    if name and name.lower() not in BUILT_IN and (named := Path(name).expanduser()).is_dir():
+        folder = named / "model" if (named / "model").is_dir() else named
+        if not DialectSettings.recorded(folder, "dialect").model_fields_set:
+            raise ConfigError(f"{name} records no dialect; name one of {', '.join(BUILT_IN)}")
+        chosen, name = {key: value for key, value in chosen.items() if key != "name"}, None
+    recorded = DialectSettings.recorded(folder, "dialect") if folder else DialectSettings()
+    if name is None and recorded.name not in BUILT_IN:  # a downloaded file must not choose code to run
+        raise ConfigError(
+            f"{folder} was trained with the dialect {recorded.name!r}, which is code to import. "
+            "If you trust it, name it with --dialect, or dialect.name in a recipe"
+        )
+    same = name is None or name.lower() == recorded.name.lower()
+    return make_dialect(DialectSettings(**(recorded.model_dump(exclude_unset=True) if same else {}) | chosen))

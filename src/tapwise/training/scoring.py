@@ -1,0 +1,56 @@
+"""Scores the model in training: live, on recorded episodes, or both."""
+
+from pathlib import Path
+from typing import Any
+
+from tapwise.core import Episode
+from tapwise.core.seeds import Split, draw_tasks
+from tapwise.data.writing import append_episodes
+from tapwise.evaluation.live import play
+from tapwise.evaluation.recorded import SopSettings, replay_once
+from tapwise.evaluation.sop_scores import Replayed, sop_scores
+from tapwise.policies.local import LocalPolicy
+from tapwise.training.run_folder import EVALUATION, SOP_EVALUATION
+from tapwise.training.stage import Context
+
+
+def validation_measure(context: Context, stage: str) -> str | None:
+    """A stage that learns from recordings is judged on recordings, where there are some."""
+    if stage != "rl" and "validation" in context.recorded:
+        return "SOP score"
+    return "success" if context.recipe.eval.live else None
+
+
+def validate(context: Context, stage: str) -> float:
+    if validation_measure(context, stage) == "success":
+        return _live(context, "validation", stage, None)["success"]
+    return _sop(context, "validation", stage, None)["score"]
+
+
+def test(context: Context, stage: str) -> dict[str, Any]:
+    scores: dict[str, Any] = {"success": None, "episodes": 0}
+    if context.recipe.eval.live:
+        scores = _live(context, "test", stage, context.out / EVALUATION)
+    if "test" in context.recorded:
+        scores["sop"] = _sop(context, "test", stage, context.out / SOP_EVALUATION)
+    return scores
+
+
+def _live(context: Context, split: Split, stage: str, path: Path | None) -> dict[str, Any]:
+    settings = context.recipe.eval
+    count = settings.episodes if split == "test" else settings.validation_episodes
+    tasks = draw_tasks(context.pool.budgets, split, count, context.recipe.seed)
+    return play(context.pool, LocalPolicy(context.vlm, context.dialect), tasks, f"{stage}: {split}", path, stage=stage)
+
+
+def _sop(context: Context, split: Split, stage: str, path: Path | None) -> dict[str, Any]:
+    recorded, results = context.recorded[split], list[Replayed]()
+
+    def keep(index: int, episode: Episode) -> None:
+        results.append(Replayed.judged(recorded[index], episode))
+        if path:
+            append_episodes(path, [episode], stage=stage)
+
+    settings = SopSettings(rule=context.recipe.eval.rule, max_workers=context.recipe.env.size)
+    replay_once(recorded, range(len(recorded)), LocalPolicy(context.vlm, context.dialect), settings, keep)
+    return sop_scores(results) | {"rule": settings.rule}

@@ -1,0 +1,79 @@
+"""Groups from recorded episodes: UI-S1's semi-online rollouts."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tapwise.algorithms.credit import Rollout, Trajectory
+from tapwise.algorithms.uis1 import step_reward
+from tapwise.core import Episode, Reply, ServerError, Step
+from tapwise.core.seeds import derive_seed
+from tapwise.policies import load_policy
+from tapwise.policies.local import LocalPolicy
+from tapwise.rollout.patches import Patches
+from tapwise.rollout.replay import replay, replayable
+from tapwise.training.rl import Group
+from tapwise.training.sft import Epochs
+from tapwise.training.stage import Context
+
+log = logging.getLogger(__name__)
+
+
+class SemiOnline:
+    name = "semi-online"
+
+    def __init__(self, context: Context) -> None:
+        self._context, recipe = context, context.recipe
+        self.settings = s = recipe.semi_online
+        examples = {example.episode.source: example for example in context.examples_for(self.name)}.values()
+        self._recorded = [replayable(example.episode) for example in examples]
+        self._epochs = Epochs([example.weight for example in examples], derive_seed(recipe.seed, self.name))
+        self._drawn = 0
+        teacher = load_policy(s.teacher, 0, recipe.model.device, recipe.teacher) if s.has_teacher else None
+        self._patches = Patches(s.patches, s.patch, teacher)
+        if s.patches and s.patch != "thought-free" and not self._shows_thoughts():
+            log.warning("semi-online: this dialect shows no past thoughts, so a patch's thought changes nothing")
+
+    def _shows_thoughts(self) -> bool:
+        first, dialect = self._recorded[0].steps[0], self._context.dialect
+        past = [Step(first.observation, Reply(first.reply.action, thought)) for thought in ("", "Because.")]
+        return len({dialect.prompt(first.observation, [step]) for step in past}) > 1
+
+    def play(self, update: int, first: int, count: int) -> list[Group]:
+        context, s, size = self._context, self.settings, self._epochs.size
+        chosen = [self._epochs.order(n // size)[n % size] for n in range(self._drawn, self._drawn + count)]
+        self._drawn += count
+        jobs = [
+            (index, derive_seed(context.recipe.seed, self.name, update, g, i))
+            for g, index in enumerate(chosen, first)
+            for i in range(s.group_size)
+        ]
+        policy, done = LocalPolicy(context.vlm, context.dialect, s.temperature), dict[int, Episode]()
+        replay(self._recorded, policy, jobs, s.rule, self._patches, context.recipe.env.size, done.__setitem__)
+        # Only a rollout that mismatched needs the teacher, so leaving it out would flatter its group.
+        if lost := [episode for episode in done.values() if episode.reward is None]:
+            raise ServerError(f"the teacher failed: {lost[0].error}\nThe same command again resumes the run")
+        groups = [[done[g * s.group_size + i] for i in range(s.group_size)] for g in range(count)]
+        return [
+            Group(group, [Rollout(e.steps, tuple(step_reward(step, s.released) for step in e.steps)) for e in group])
+            for group in groups
+        ]
+
+    def mix(self, fresh: list[Trajectory], update: int) -> list[Trajectory]:
+        return fresh
+
+    def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        steps = [step for episode in episodes for step in episode.steps]
+        return {
+            "step_accuracy": fmean(step.comparison.verdict.exact_match for step in steps if step.comparison),
+            "patches": sum(step.patch is not None for step in steps) / len(episodes),
+            "epoch": self._drawn / self._epochs.size,
+        }
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return {"drawn": self._drawn}
+
+    def restore(self, state: dict[str, Any], folder: Path) -> None:
+        self._drawn = state["drawn"]
