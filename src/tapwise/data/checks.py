@@ -19,6 +19,7 @@ from tapwise.data.writing import FORMAT_VERSION
 ANNOTATIONS = ("GOOD", "HARMFUL", "NEUTRAL")
 _FAILURES = ("env_error", "server_error")  # may come before a goal is known
 _STEPLESS = (*_FAILURES, "prompt_too_long", "env_done")
+_NUMBERS = (int, float)
 _NAMES = {str: "string", int: "integer", bool: "true or false", dict: "object", list: "list"}
 _EPISODE = dict.fromkeys(("goal", "stop_reason", "template", "env", "error"), str) | {
     "format_version": int,
@@ -33,6 +34,7 @@ _STEP = dict.fromkeys(("screenshot", "error", "thought", "motivation", "reply", 
 
 
 class CheckedStep(NamedTuple):
+    number: int
     row: dict[str, Any]
     action: Action | None  # a swipe is the finger's path by now
     image: Found | None
@@ -123,7 +125,7 @@ class Checker:
                 line.note("field", str(error), number)
         _labels(line, number, row)
         image = self._image(line, number, fields.get("screenshot"))
-        step = CheckedStep(row, action, image, *_all_boxes(line, number, row, content or {}, options))
+        step = CheckedStep(number, row, action, image, *_all_boxes(line, number, row, content or {}, options))
         if step.boxes or (action and action.coordinate):
             for kind, message in misplaced(action, step.boxes, image.screenshot.size if image else None):
                 line.note(kind, message, number)
@@ -204,13 +206,15 @@ def _all_boxes(
 def _boxes(line: Line, number: int, kind: str, values: Any) -> tuple[Box, ...]:
     if values is None:
         return ()
-    if not isinstance(values, list) or (values and is_number(values[0])):
+    if not isinstance(values, list) or (values and type(values[0]) in _NUMBERS):
         line.note(kind, f"boxes are a list such as [[x1, y1, x2, y2]], not {values!r:.60}", number)
         return ()
     boxes = []
     for value in values:
-        if isinstance(value, list) and len(value) == 4 and all(map(is_number, value)):
-            boxes.append(tuple(value))
+        # As `is_number`, written out: most of a file's numbers are in boxes.
+        box = [v for v in value if type(v) in _NUMBERS and -1e9 < v < 1e9] if isinstance(value, list) else []
+        if len(box) == 4 == len(value):
+            boxes.append((box[0], box[1], box[2], box[3]))
         else:
             line.note(kind, f"a box is [x1, y1, x2, y2], not {value!r:.60}", number)
     return tuple(boxes)

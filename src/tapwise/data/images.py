@@ -32,7 +32,7 @@ class Images:
         parts = recorded.parts[bool(recorded.anchor) :]
         tails = [self._root.joinpath(*parts[i:]) for i in range(len(parts))] if self._root else []
         for path in [*tails, self._folder / name.replace("\\", "/")]:
-            if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+            if _exists(path):
                 if path in tails and self._taken.setdefault(str(path), key := "/".join(parts)) != key:
                     raise ValueError(f"{name!r} and another screenshot would both be {path}; keep their folders")
                 return Found(path, self._read(path))
@@ -49,6 +49,21 @@ class Images:
         except ValueError as error:
             raise ValueError(f"cannot read {path}: {error}") from None
         return screenshot
+
+
+def _exists(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+
+
+def relocated(name: str, folder: Path, target: Path) -> str:
+    """How a file in `target` must name a screenshot that a file in `folder` finds by a relative path."""
+    if folder == target or PureWindowsPath(name).anchor or not _exists(path := folder / name.replace("\\", "/")):
+        return name
+    return relative(path, target)
+
+
+def relative(path: Path, folder: Path) -> str:
+    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
 
 
 def check_whole(source: Path | IO[bytes]) -> tuple[int, int]:

@@ -22,7 +22,8 @@ WARNINGS = {
     "no-terminate": "successful episodes that never terminate, so an agent trained on them never declares done; "
     "`tapwise data convert --terminate` appends the step",
     "early-terminate": "steps that follow a terminate",
-    "swipe-direction": "swipes that may be stored backwards; see --swipes",
+    "swipe-setting": "swipes that seem to be stored another way than --swipes says",
+    "swipe-direction": "swipes whose path conflicts with their direction label",
     "swipes-converted": "episodes whose swipes were converted before, and are left as they are",
     "no-check-options": "steps without check_options; --write-normalized fills them in",
     "other-check-options": "check_options that name another action",

@@ -35,36 +35,46 @@ def read_episodes(
     return [to_episode(path, line) for line in readable_lines(path, checker, skipped)]
 
 
+class Refusals:
+    """What could not be used. It goes on the `skipped` list if there is one, and into one DataError if not."""
+
+    def __init__(self, skipped: list[str] | None = None) -> None:
+        self._skipped, self._shown, self.fatal = skipped, list[str](), 0
+
+    def add(self, place: str, reason: str, episode_id: object = None) -> None:
+        place += "" if episode_id is None else f" (episode {episode_id!s:.60})"
+        if self._skipped is not None:
+            self._skipped.append(f"{place}: {reason}")
+            return
+        self.fatal += 1
+        if self.fatal <= _SHOWN:
+            self._shown.append(f"{place}: {reason}")
+
+    def settle(self) -> None:
+        if self.fatal:
+            more = [f"and {self.fatal - _SHOWN} more"] if self.fatal > _SHOWN else []
+            raise DataError("\n".join(self._shown + more))
+
+
 def readable_lines(path: Path, checker: Checker, skipped: list[str] | None = None) -> Iterator[Line]:
     """Streams the good lines. Without `skipped`, it yields none after a bad one and raises at the end."""
-    shown: list[str] = []
-    bad = 0
-    logged: dict[str, Problem] = {}
+    refusals, logged = Refusals(skipped), dict[str, Problem]()
     for line in checker.scan(path):
-        if not (problems := line.unreadable):
-            for problem in line.problems:
-                if problem.kind in _LOGGED:
-                    logged.setdefault(problem.kind, problem)
-            if not bad:
-                yield line
-            continue
-        reason = problems[0].reason + (f" (and {len(problems) - 1} more)" if problems[1:] else "")
-        if skipped is not None:
-            skipped.append(f"{line_name(path, line)}: {reason}")
-        elif (bad := bad + 1) <= _SHOWN:
-            shown.append(f"{path}:{line.number}: {reason}")
-    if bad:
-        more = [f"and {bad - _SHOWN} more lines; `tapwise data validate` lists them"] if bad > _SHOWN else []
-        raise DataError("\n".join(shown + more))
+        if problems := line.unreadable:
+            reason = problems[0].reason + (f" (and {len(problems) - 1} more)" if problems[1:] else "")
+            refusals.add(f"{path}:{line.number}", reason, None if skipped is None else line.row.get("episode_id"))
+        elif not refusals.fatal:
+            logged = {problem.kind: problem for problem in line.problems if problem.kind in _LOGGED} | logged
+            yield line
+    refusals.settle()
     for problem in logged.values():
         log.warning("%s:%s: %s; `tapwise data validate` lists all such lines", path, problem.line, problem.reason)
+    warn_of_swipes(path, checker)
+
+
+def warn_of_swipes(path: Path, checker: Checker) -> None:
     if advice := checker.swipes.advice():
         log.warning("%s: %s", path, advice)
-
-
-def line_name(path: Path, line: Line) -> str:
-    known = line.row.get("episode_id")
-    return f"{path}:{line.number}" + ("" if known is None else f" (episode {known!s:.60})")
 
 
 def to_episode(path: Path, line: Line) -> Episode:

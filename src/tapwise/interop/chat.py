@@ -1,0 +1,99 @@
+"""Writes episodes as chat messages, for SFT in other trainers: one line for each step."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from tapwise.core import ConfigError, Screenshot, Step
+from tapwise.core.types import Message
+from tapwise.data.checks import Checker, Line
+from tapwise.data.converting import output_folder
+from tapwise.data.images import Images
+from tapwise.data.lines import create, episode_file, write_line
+from tapwise.data.reading import Refusals, readable_lines, to_episode
+from tapwise.data.swipes import Swipes
+from tapwise.data.terminating import terminated
+from tapwise.data.writing import FORMAT_VERSION, store_screenshot
+from tapwise.dialects import Dialect, DialectSettings, make_dialect
+
+Content = Literal["parts", "tags"]  # a message's content: a list of typed parts, or a string with <image> in it
+
+_TAG = "<image>"
+
+
+def convert_to_chat(
+    path: Path,
+    out: Path,
+    dialect: DialectSettings,
+    image_root: Path | None = None,
+    swipes: Swipes = "finger",
+    terminate: bool = False,
+    skip_bad: bool = False,
+    content: Content = "parts",
+    include_failed: bool = False,
+) -> dict[str, Any]:
+    """Write `out/chat.jsonl`, and the screenshots as the dialect resizes them, since its labels refer to those."""
+    if content not in get_args(Content):
+        raise ConfigError(f"content must be one of {', '.join(get_args(Content))}, not {content!r}")
+    path, speaker = episode_file(path), make_dialect(dialect)
+    summary: dict[str, Any] = {"episodes": 0, "steps": 0, "failed": 0, "files": ["chat.jsonl"], "skipped": []}
+    summary["settings"] = {"source": str(path), "swipes": swipes, "terminate": terminate, "content": content}
+    summary["settings"] |= {"include_failed": include_failed, "dialect": speaker.settings.model_dump()}
+    skipped = summary["skipped"] if skip_bad else None
+    checker, refusals = Checker(Images(path.parent, image_root, whole=True), swipes), Refusals(skipped)
+    lines = readable_lines(path, checker, skipped)
+    with output_folder(out, summary, path) as folder, create(folder / "chat.jsonl") as file:
+        for line in terminated(path, lines, checker) if terminate else lines:
+            if not (line.success or (include_failed and line.reward is not None)):
+                summary["failed"] += 1
+                continue
+            before, known = summary["steps"], line.row.get("episode_id")
+            for number, step, history in _lessons(path, line):
+                try:
+                    row = _row(_messages(speaker, line, number, step, history), content, folder)
+                except ValueError as error:
+                    refusals.add(f"{path}:{line.number}", f"step {number}: {error}", known)
+                    continue
+                write_line(file, row | {"line": line.number, "step": number})
+                summary["steps"] += 1
+            summary["episodes"] += summary["steps"] > before
+        refusals.settle()
+    return summary
+
+
+def _lessons(path: Path, line: Line) -> Iterator[tuple[int, Step, tuple[Step, ...]]]:
+    """The steps worth imitating, each with its number and the valid steps before it."""
+    history: list[Step] = []
+    for number, step in enumerate(to_episode(path, line).steps, 1):
+        if step.reply.action:
+            if step.labels.annotation != "HARMFUL":
+                yield number, step, tuple(history)
+            # The raw reply may be in another dialect, so this one writes the history afresh.
+            history.append(replace(step, reply=replace(step.reply, text="")))
+
+
+def _messages(dialect: Dialect, line: Line, number: int, step: Step, history: tuple[Step, ...]) -> list[Message]:
+    for problem in line.problems:
+        if problem.kind == "coordinate" and problem.step == number:
+            raise ValueError(problem.message)
+    assert step.reply.action
+    label = dialect.write(step.reply.action, step.reply.thought, step.observation.screenshot.size)
+    return [*dialect.prompt(step.observation, history), Message("assistant", (label,))]
+
+
+def _row(messages: list[Message], content: Content, folder: Path) -> dict[str, Any]:
+    write = _parts if content == "parts" else _tagged
+    written = [{"role": message.role, "content": write(message)} for message in messages]
+    images = [store_screenshot(folder, p) for message in messages for p in message.parts if isinstance(p, Screenshot)]
+    return {"format_version": FORMAT_VERSION, "messages": written, "images": images}
+
+
+def _parts(message: Message) -> Any:
+    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts]
+
+
+def _tagged(message: Message) -> Any:
+    if any(isinstance(part, str) and _TAG in part for part in message.parts):
+        raise ValueError(f"its text holds {_TAG}, which a trainer would take for a screenshot")
+    return "".join(part if isinstance(part, str) else _TAG for part in message.parts)
