@@ -80,7 +80,7 @@ def _area(box: _Bounds) -> int:
 
 def _visible(element: ElementTree.Element, parent: _Bounds | None, largest: _Bounds, depth: int) -> list[_Branch]:
     """The element, or its children in its place if it is misplaced, tiny or says nothing."""
-    if depth > MAX_DEPTH:
+    if depth >= MAX_DEPTH:
         return []
     box, description = _bounds(element), element.get("content-desc")
     label = element.get("text", "") + (f" {description}" if description else "")
