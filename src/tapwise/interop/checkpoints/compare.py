@@ -1,0 +1,85 @@
+"""Compares a checkpoint with a reference model, tensor by tensor and by its logits."""
+
+import gc
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tapwise.core.progress import progress_bar
+from tapwise.interop.checkpoints.reading import Checkpoint, Source, open_checkpoint
+from tapwise.interop.checkpoints.running import load, logits
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tensors: int
+    dtype: str  # that the logits were computed in
+    tensor_gap: float
+    logit_gap: float | None  # None if the models do not have the same tensors
+    differences: list[str]
+
+
+def compare_checkpoint(
+    source: Source, reference: Path, atol: float = 1e-6, rtol: float = 1e-6, logit_atol: float = 1e-3
+) -> Comparison:
+    """Where the dtypes differ, the finer side is rounded to the coarser first."""
+    ours = open_checkpoint(source)
+    theirs = open_checkpoint(Source(reference, hf_model_path=source.hf_model_path, lora_alpha=source.lora_alpha))
+    dtype = _coarser(ours.dtype, theirs.dtype)
+    if ours.adapter and ours.dtype.itemsize < theirs.dtype.itemsize:  # folding in the finer dtype loses nothing
+        ours, dtype = open_checkpoint(source, theirs.dtype), theirs.dtype
+    if ours.dtype != theirs.dtype:
+        log.warning("the checkpoint is %s and the reference is %s; comparing as %s", ours.dtype, theirs.dtype, dtype)
+    ours, theirs = _untied(ours), _untied(theirs)
+    differences = [f"{name}: only in the checkpoint" for name in sorted(ours.weights.keys() - theirs.weights.keys())]
+    differences += [f"{name}: only in the reference" for name in sorted(theirs.weights.keys() - ours.weights.keys())]
+    alike, largest = not differences, 0.0
+    shared = [name for name in ours.weights if name in theirs.weights]
+    with progress_bar("comparing", len(shared)) as bar:
+        for name in shared:
+            one, other = ours.weights[name], theirs.weights[name]
+            if one.shape != other.shape:
+                alike = False
+                differences.append(f"{name}: shape {list(one.shape)}, against {list(other.shape)}")
+                continue
+            common = _coarser(one.dtype, other.dtype)
+            gap, close = _gap(one.cast(common).load(), other.cast(common).load(), atol, rtol)
+            largest = max(largest, gap)
+            if not close:
+                differences.append(f"{name}: differs by up to {gap:.3g}")
+            bar.advance()
+    logit_gap = None
+    if alike:
+        logit_gap, close = _gap(_logits(ours, dtype), _logits(theirs, dtype), logit_atol, 0)
+        if not close:
+            differences.append(f"logits: differ by up to {logit_gap:.3g}")
+    return Comparison(len(shared), str(dtype).removeprefix("torch."), largest, logit_gap, differences)
+
+
+def _coarser(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps if dtype.is_floating_point else 0)
+
+
+def _untied(checkpoint: Checkpoint) -> Checkpoint:
+    heads = {head: checkpoint.weights[name] for head, name in checkpoint.architecture.tied.items()}
+    return replace(checkpoint, weights=checkpoint.weights | heads)
+
+
+def _gap(one: Tensor, other: Tensor, atol: float, rtol: float) -> tuple[float, bool]:
+    if torch.equal(one, other):
+        return 0.0, True
+    one, other = one.float(), other.float()
+    return (one - other).abs().max().item(), torch.allclose(one, other, rtol, atol)
+
+
+def _logits(checkpoint: Checkpoint, dtype: torch.dtype) -> Tensor:
+    gc.collect()  # one model is in memory at a time
+    architecture = checkpoint.architecture
+    state = {name: one.cast(dtype).load() for name, one in checkpoint.weights.items() if name not in architecture.tied}
+    options = {"config": architecture.config, "state_dict": state, "dtype": dtype}
+    return logits(load(type(architecture.model), None, checkpoint.layout.folder, **options))
