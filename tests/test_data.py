@@ -11,7 +11,7 @@ from tapwise.data.match import match_score
 from tapwise.data.writing import append_episodes
 from tapwise.evaluation import evaluate
 from tapwise.training.dataset import read_examples
-from tapwise.training.recipe import DataFile
+from tapwise.training.settings import DataFile
 
 SHARED = Path(__file__).parents[2] / "shared" / "data" / "ui-s1"
 CLICK = {"action": "click", "coordinate": [5.5, 9], "bbox": [0, 0, 10, 10]}

@@ -79,7 +79,9 @@ def test_terminate_takes_the_screenshot_after_the_last_action(tmp_path):
 
 
 def test_splits_get_a_file_each(tmp_path):
-    (splits := tmp_path / "splits.json").write_text('{"train": [], "test": [4000, 9], "unseen": ["4000"]}', "utf-8-sig")
+    (splits := tmp_path / "splits.json").write_text(
+        '{"train": [], "test": [4000.0, 9], "unseen": ["4000"]}', "utf-8-sig"
+    )
     summary = convert_android_control([SHARD], out := tmp_path / "out", splits)
     assert (summary["splits"], summary["unlisted"], summary["absent"]) == ({"train": 0, "test": 1, "unseen": 1}, 1, 1)
     assert [episode.goal for episode in read_episodes(out / "test.jsonl")] == ["Look around"]

@@ -111,8 +111,10 @@ def test_every_problem_is_found_in_one_pass(write, tmp_path):
     assert "line 4, step 1: unknown action 'tap'" in data("validate", "--jsonl", path, status=2).stderr
 
 
-def test_an_empty_or_absent_file_is_not_valid(write, tmp_path):
+def test_a_file_that_is_empty_absent_or_an_array_is_not_valid(write, tmp_path):
     assert found(validate(write(""))) == {"empty": [(None, None)]}
+    with pytest.raises(DataError, match="one JSON array"):
+        validate(write(json.dumps([episode(step())], indent=2)))
     assert "cannot read" in str(data("validate", "--jsonl", tmp_path / "none.jsonl", status=2).exception)
 
 

@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tapwise import __version__
 from tapwise.core import ConfigError, DataError
 from tapwise.core.actions import POINTS
 from tapwise.core.files import write_json
@@ -29,14 +29,14 @@ _SHARD = re.compile(r"(-\d+-of-\d+|\.tfrecords?)(\.gz)?$", re.IGNORECASE)
 @contextmanager
 def output_folder(out: Path, summary: dict[str, Any], *inputs: Path) -> Iterator[Path]:
     """Yields the folder to write in. By the end, `summary` must count `episodes`, and list what was `skipped`."""
-    if out.is_file():
+    if out.exists() and not out.is_dir():
         raise ConfigError(f"{out} is a file; the output is a new folder")
     with whole_or_nothing(out, *inputs) as folder:
         folder.mkdir()
         yield folder
         if not summary["episodes"]:
             raise DataError("\n".join([f"no episode of {inputs[0]} is left to write", *summary["skipped"][:20]]))
-        write_json(folder / "summary.json", {"format_version": FORMAT_VERSION, "tapwise": __version__} | summary)
+        write_json(folder / "summary.json", {"format_version": FORMAT_VERSION, "tapwise": version("tapwise")} | summary)
 
 
 def convert_episodes(

@@ -39,10 +39,10 @@ def misplaced(action: Action | None, boxes: tuple[Box, ...], size: tuple[int, in
             yield "box-place", f"{list(box)} ends before it starts; a box is [x1, y1, x2, y2], not [x, y, w, h]"
         elif 0 <= left < right <= 1 and 0 <= top < bottom <= 1 and area(box) < 1:
             yield "box-place", f"{list(box)} looks like fractions of the screen; boxes are in pixels"
-        elif size and (right < 0 or bottom < 0 or left > size[0] or top > size[1]):
+        elif size and points and (right < 0 or bottom < 0 or left > size[0] or top > size[1]):
             yield "box-place", f"{list(box)} is off {name}"
         elif len(points) == 1 and not holds(box, points[0]):
             yield "odd-box", f"{list(box)} does not hold the point {list(points[0])}"
         elif screen and not (holds(screen, (left, top)) and holds(screen, (right, bottom))):
-            # Only a warning: real trees give the whole of an element that has scrolled partly out of view.
+            # Only a warning: real trees give the whole of an element that has scrolled out of view.
             yield "odd-box", f"{list(box)} reaches past {name}"

@@ -24,6 +24,10 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                 if len(line) > MAX_LINE:
                     raise DataError(f"{path}:{number}: the line is longer than {MAX_LINE:,} characters")
+                if number == 1 and line.strip() in ("[", "[{"):
+                    raise DataError(
+                        f"{path} is one JSON array; JSON Lines has an object a line: `jq -c '.[]'` converts"
+                    )
                 if not line.isspace():
                     yield number, line
     except OSError as error:
@@ -60,6 +64,8 @@ def whole_or_nothing(path: Path, *inputs: Path) -> Iterator[Path]:
             raise ConfigError(f"writing {path} would overwrite {source}; choose another name")
     if path.is_dir() and any(path.iterdir()):
         raise ConfigError(f"{path} is a folder that is not empty; choose another name")
+    if path == Path.cwd():
+        raise ConfigError(f"{path} is the working directory, which cannot be replaced; name a folder inside it")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

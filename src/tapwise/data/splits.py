@@ -19,10 +19,10 @@ def read_splits(path: Path) -> dict[str, set[int]]:
         for name, ids in table.items():
             if not re.fullmatch(r"\w[\w.-]{0,99}", name):
                 raise ValueError(f"the split {name!r:.60} cannot name a file")
-            if not (isinstance(ids, list) and all(re.fullmatch(r"-?[0-9]{1,19}", str(one)) for one in ids)):
+            if not (isinstance(ids, list) and all(re.fullmatch(r"-?[0-9]{1,15}(\.0)?", str(one)) for one in ids)):
                 raise ValueError(f"the split {name!r} must be a list of episode ids, not {ids!r:.60}")
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise DataError(f"{path}: {error}") from None
-    return {name: set(map(int, ids)) for name, ids in table.items()}
+    return {name: {int(float(one)) for one in table[name]} for name in sorted(table)}

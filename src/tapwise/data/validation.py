@@ -76,8 +76,8 @@ def validate(
     If there are no errors, `write_normalized` gets a copy in which every action has `check_options`.
     """
     path, report = episode_file(path), Report()
-    if write_normalized and write_normalized.is_dir():
-        raise ConfigError(f"{write_normalized} is a folder; name a file for the normalized copy")
+    if write_normalized and write_normalized.exists() and not write_normalized.is_file():
+        raise ConfigError(f"{write_normalized} is not a plain file; name one for the normalized copy")
     checker = Checker(Images(path.parent, image_root, whole=True) if check_images else None, swipes)
     lines = _reported(path, checker, require_check_options, report)
     if write_normalized is None:
