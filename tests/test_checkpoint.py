@@ -208,6 +208,14 @@ def test_shards_from_ui_s1s_own_versions_merge(bases, merge):
     assert json.loads((out / "config.json").read_text()) == saved | {"torch_dtype": "float32"}
 
 
+def test_a_tied_vlm_in_the_old_config_format_stays_tied(bases, tmp_path, merge):
+    source = merge(checkpoint_torch26.FOLDER, "--hf-model-path", bases / "qwen2_5_vl").rename(tmp_path / "source")
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    edit_tensors(source / "model.safetensors", lambda w: w["lm_head.weight"].copy_(w["model.embed_tokens.weight"]))
+    model = load(out := merge(source))
+    assert "lm_head.weight" not in tensors(out) and model.lm_head.weight is model.get_input_embeddings().weight
+
+
 def test_the_released_mergers_flags_work_as_they_are_spelled(written, bases, run, tmp_path):
     flags = "--backend", "fsdp", f"--local_dir={written / 'tied'}", "--tie-word-embedding", "--use_cpu_initialization"
     said = run("merge", *flags, "--target_dir", tmp_path / "my_model", "--hf_model_path", bases / "tied")
@@ -375,10 +383,24 @@ def test_an_adapter_needs_its_whole_self_and_its_own_base(written, bases, refusa
         ("qwen2_5_vl", {"target_modules": ["proj"]}),
     ],
 )
-def test_other_kinds_of_adapter_fold(bases, tmp_path, merge, base, settings):
+def test_other_kinds_of_adapter_fold(bases, tmp_path, merge, run, base, settings):
     write_adapter(bases / base, tmp_path / "adapter", **settings)
     expected = logits(PeftModel.from_pretrained(load(bases / base, dtype=torch.float32), tmp_path / "adapter"))
     assert_behaves_as(load(merge(tmp_path / "adapter", "--dtype", "float32")), expected)
+    run("test", "--local-dir", tmp_path / "adapter", "--test-hf-dir", tmp_path / "out")
+
+
+def test_a_fold_is_rounded_once(written, bases, merge):
+    model = PeftModel.from_pretrained(load(bases / "qwen2_5_vl"), bases / "adapter").merge_and_unload().bfloat16()
+    out = merge(written / "lora", "--dtype", "bfloat16")
+    torch.testing.assert_close(load(out).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_our_adapter_keeps_the_tile_size_that_it_trained_with(tiny_model, tmp_path, merge):
+    vlm = Vlm(ModelSettings(path=tiny_model("idefics3"), lora_rank=2, tile_pixels=16))
+    vlm.save(tmp_path / "checkpoint")
+    merged, prompt = Vlm(ModelSettings(path=str(merge(tmp_path / "checkpoint")))), tiny.prompts()[0]
+    assert merged.encoder.encode(prompt).keys.tolist() == vlm.encoder.encode(prompt).keys.tolist()
 
 
 def test_an_update_that_rounding_swallows_is_warned_of(bases, tmp_path, run):

@@ -1,6 +1,5 @@
 """Compares a checkpoint with a reference model, tensor by tensor and by its logits."""
 
-import gc
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -78,7 +77,6 @@ def _gap(one: Tensor, other: Tensor, atol: float, rtol: float) -> tuple[float, b
 
 
 def _logits(checkpoint: Checkpoint, dtype: torch.dtype) -> Tensor:
-    gc.collect()  # one model is in memory at a time
     architecture = checkpoint.architecture
     state = {name: one.cast(dtype).load() for name, one in checkpoint.weights.items() if name not in architecture.tied}
     options = {"config": architecture.config, "state_dict": state, "dtype": dtype}

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -147,25 +148,26 @@ class Adapter:
         update = (b @ a).mul_(self.alpha / (math.sqrt(self.rank) if self._stabilised else self.rank))
         return update.T if self._is_embedding(name) else update.reshape(self._model.shapes[name].shape)
 
-    def fold(self, weights: Weights) -> Weights:
+    def fold(self, weights: Weights, dtype: torch.dtype | None) -> Weights:
         """Sums are made in float32 and rounded once."""
 
-        def folded(name: str) -> Tensor:
-            return self._update(name).add_(weights[name].load()).to(weights[name].dtype)
+        def total(name: str) -> Tensor:
+            return self._update(name).add_(weights[name].load())
 
-        sample = next(iter(self._factors))
-        if weights[sample].dtype.itemsize < 4:
-            update = self._update(sample)
-            lost = (folded(sample).float() - weights[sample].load() - update).norm() / update.norm()
-            if lost > 0.1:
-                log.warning(
-                    "rounding to %s changes the adapter's update to %s by %.0f%%; "
-                    "--dtype float32 or --keep-adapter keeps it exact",
-                    *(weights[sample].dtype, sample, 100 * lost),
-                )
-        return weights | {
-            name: Stored(weights[name].shape, weights[name].dtype, partial(folded, name)) for name in self._factors
+        folded = {
+            name: Stored(weights[name].shape, torch.float32, partial(total, name)).cast(dtype or weights[name].dtype)
+            for name in self._factors
         }
+        name, sample = next(iter(folded.items()))
+        lost = (sample.load() - total(name)).norm() / self._update(name).norm()
+        if 0.1 < lost < math.inf:
+            log.warning(
+                "rounding to %s changes the adapter's update to %s by %.0f%%; --dtype float32 keeps it exact",
+                sample.dtype,
+                name,
+                100 * lost,
+            )
+        return weights | folded
 
     def save(self, folder: Path, base: Path) -> None:
         from peft import LoraConfig

@@ -1,6 +1,5 @@
 """Writes a checkpoint as a plain Hugging Face folder."""
 
-import gc
 import logging
 import shutil
 from dataclasses import dataclass
@@ -44,8 +43,7 @@ def merge_checkpoint(source: Source, target_dir: Path, dtype: str | None = None,
         raise ConfigError(f"{source.local_dir} has no LoRA adapter, so --lora-alpha and --keep-adapter do not apply")
     with new_folder(target) as folder:
         merged = _write(checkpoint, folder, target, keep_adapter)
-        del checkpoint
-        gc.collect()  # unmaps the shards before the model is loaded
+        del checkpoint  # unmaps the shards before the model is loaded
         log.info("loading the merged model again")
         _reload(folder, merged.source)
     return merged

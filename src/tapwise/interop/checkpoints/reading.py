@@ -81,9 +81,10 @@ def open_checkpoint(source: Source, dtype: torch.dtype | None = None, fold: bool
                 raise CheckpointError(f"{base} is not the model that the adapter in {folder} was trained on")
             dtype = dtype or torch.float32  # tapwise trained on the base in float32, whatever it is stored in
         tensors, origin = read_safetensors(weight_files(base)) | tensors, base
-    weights = {name: stored.cast(dtype) for name, stored in architecture.publish(tensors, origin).items()}
+    weights = architecture.publish(tensors, origin)
     if adapter and fold:
-        weights = adapter.fold({head: weights[name] for head, name in architecture.tied.items()} | weights)
+        weights = adapter.fold({head: weights[name] for head, name in architecture.tied.items()} | weights, dtype)
+    weights = {name: stored.cast(dtype) for name, stored in weights.items()}
     return Checkpoint(layout, architecture, _without_ties(weights, architecture, source), adapter, homes)
 
 

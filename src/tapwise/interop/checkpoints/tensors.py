@@ -52,7 +52,7 @@ def joined(pieces: Sequence[Tensor], dim: int, label: str) -> Stored:
 
 
 def read_safetensors(files: Iterable[Path]) -> Weights:
-    weights = {}
+    weights: Weights = {}
     for path in files:
         try:
             weights |= {name: whole(tensor) for name, tensor in load_file(path).items()}

@@ -57,7 +57,7 @@ def write_weights(weights: Weights, folder: Path, source: Path) -> None:
             room = limit
         parts[-1].append(name)
         room -= stored.nbytes
-    files = {}
+    files: dict[str, str] = {}
     with progress_bar("merging", len(parts)) as bar:
         for number, names in enumerate(parts, 1):
             file = f"model-{number:05d}-of-{len(parts):05d}.safetensors" if len(parts) > 1 else "model.safetensors"
