@@ -4,6 +4,7 @@ FSDP shards come from real FSDP2 processes: run as a script, this file forks the
 are a stand-in, cut from a Hugging Face model the way that Megatron lays its tensors out.
 """
 
+import gc
 import io
 import json
 import re
@@ -14,7 +15,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
+from peft import PeftModel
 from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 WORLD = 4
 
@@ -29,16 +33,11 @@ def copy_all_but_weights(base, target):
 
 
 def _write_rank(rank, models, jobs, store):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=WORLD)
     flat = init_device_mesh("cpu", (WORLD,), mesh_dim_names=("fsdp",))
     hybrid = init_device_mesh("cpu", (2, WORLD // 2), mesh_dim_names=("ddp", "fsdp"))
     for model, job in zip(models, jobs, strict=True):
-        for module in [*(one for one in model.modules() if isinstance(one, GradientCheckpointingLayer)), model]:
-            fully_shard(module, mesh=hybrid if job.get("hybrid") else flat)
+        fully_shard(model, mesh=hybrid if job.get("hybrid") else flat)
         state = model.state_dict()
         if job.get("old_names"):
             state = {k.replace("model.visual.", "visual.").replace("language_model.", ""): v for k, v in state.items()}
@@ -52,8 +51,6 @@ def _write_rank(rank, models, jobs, store):
 
 
 def write_fsdp(jobs, store):
-    from peft import PeftModel
-
     models = []
     for job in jobs:
         model, out = load(job["base"]), Path(job["out"])
@@ -69,6 +66,7 @@ def write_fsdp(jobs, store):
                 meta = {"r": config.r, "lora_alpha": config.lora_alpha, "task_type": "CAUSAL_LM"}
                 (out / "lora_train_meta.json").write_text(json.dumps(meta))
         models.append(model)
+    gc.freeze()  # or each child copies the whole heap as it collects
     torch.multiprocessing.start_processes(_write_rank, (models, jobs, store), WORLD, start_method="fork")
 
 
