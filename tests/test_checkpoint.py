@@ -1,11 +1,11 @@
 """Merging and comparing, through the commands, in this process."""
 
 import json
-import logging
 import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import checkpoint_shards
 import checkpoint_torch26
@@ -13,11 +13,11 @@ import pytest
 import tiny
 import torch
 import transformers
+from checkpoint_command import run_command
 from checkpoint_shards import copy_all_but_weights, load, write_megatron
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from tapwise.cli import main
 from tapwise.interop.checkpoints import writing
 from tapwise.models.settings import ModelSettings
 from tapwise.models.vlm import Vlm
@@ -97,23 +97,8 @@ def actor(written, tmp_path):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
-    logger = logging.getLogger("tapwise")
-    for name in ("handlers", "propagate"):  # `main` sets these for the rest of the process
-        monkeypatch.setattr(logger, name, getattr(logger, name))
-    level = logger.level
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["tapwise", "checkpoint", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        said = capsys.readouterr()
-        assert stopped.value.code == status, said
-        return said
-
-    yield run
-    logger.setLevel(level)
+def run(capsys):
+    return partial(run_command, capsys)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Uploads, from separate processes whose HF_ENDPOINT is a stand-in on loopback."""
+"""Uploads, with the endpoint set to a stand-in hub on loopback."""
 
 import os
 import shutil
@@ -7,29 +7,31 @@ import sys
 from pathlib import Path
 
 import pytest
+from checkpoint_command import run_command
 from checkpoint_hub import TOKEN, stand_in_hub
+from huggingface_hub import HfApi, constants
 
 POCKET = Path(__file__).parents[1] / "src/tapwise/models/pocket"
 
 
 @pytest.fixture
-def hub():
+def hub(monkeypatch):
     with stand_in_hub() as server:
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        settings = {"ENDPOINT": server.url, "HF_HUB_DISABLE_XET": True, "HF_HUB_OFFLINE": False}
+        for name, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": True}).items():  # as read from the environment
+            monkeypatch.setattr(constants, name, value)
+        assert HfApi().endpoint == server.url
         yield server
 
 
 @pytest.fixture
-def run(hub, tmp_path):
+def run(hub, monkeypatch, capsys):
     def run(*arguments, status=0, token=TOKEN):
-        settings = {"HF_ENDPOINT": hub.url, "HF_TOKEN": token, "HF_HOME": str(tmp_path / "home")}
-        settings |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
-        command = [sys.executable, "-m", "tapwise", "checkpoint", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
-        assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
-        if secret := token.split("\n")[0]:
-            assert secret not in done.stdout + done.stderr
-            assert not any(secret.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-        return done.stdout + done.stderr
+        monkeypatch.setenv("HF_TOKEN", token)
+        said = "".join(run_command(capsys, *arguments, status=status))
+        assert "Secret" not in said
+        return said
 
     return run
 
@@ -59,7 +61,9 @@ def test_a_private_upload_never_goes_to_a_public_repository(hub, run):
     assert not hub.repos["me/agent"]["files"] and not hub.blobs
 
 
-@pytest.mark.parametrize(("token", "status", "text"), [("hf_wrongSecret", 1, "401"), ("hf_two\nlines", 2, "HF_TOKEN")])
+@pytest.mark.parametrize(
+    ("token", "status", "text"), [("hf_wrongSecret", 1, "401"), ("hf_Secret\nlines", 2, "HF_TOKEN")]
+)
 def test_a_bad_token_is_reported_and_not_shown(hub, run, token, status, text):
     assert text in run("upload", "--local-dir", POCKET, "--repo-id", "me/agent", token=token, status=status)
     assert not hub.repos
@@ -76,3 +80,13 @@ def test_only_a_whole_merged_model_is_uploaded(hub, run, tmp_path):
     os.truncate(weights := shutil.copytree(POCKET, tmp_path / "cut") / "model.safetensors", 100_000)
     assert str(weights) in run("upload", "--local-dir", weights.parent, "--repo-id", "me/agent", status=2)
     assert not hub.repos
+
+
+def test_the_environment_gives_the_endpoint_and_a_token_that_is_kept_nowhere(hub, tmp_path):
+    settings = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(tmp_path), "HF_HUB_VERBOSITY": "debug"}
+    settings |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_OFFLINE": "0"}
+    command = [sys.executable, "-m", "tapwise", "checkpoint", "upload", "--local-dir", POCKET, "--repo-id", "me/agent"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
+    assert done.stdout == f"uploaded to {hub.url}/me/agent\n" and TOKEN not in done.stderr
+    assert hub.repos["me/agent"] == {"private": False, "files": contents(POCKET)}
+    assert not any(TOKEN.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
