@@ -8,7 +8,7 @@ quickstart: .venv/installed
 	$(BIN)/tapwise quickstart
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -5,14 +5,16 @@ import pytest
 
 from tapwise.core import ConfigError
 from tapwise.dialects import DialectSettings
-from tapwise.training.recipe import BUILT_IN, DataFile, Recipe, load_recipe
+from tapwise.training.recipe import BUILT_IN, Recipe, load_recipe
+from tapwise.training.settings import DataFile
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_built_in_recipes_hold_every_stage(name):
-    assert load_recipe(name).stages == ["sft", "reason", "rl"]
+def test_a_built_in_recipe_is_the_same_once_stored(name):
+    recipe = load_recipe(name)
+    assert Recipe.parse(recipe.table(), name).flat() == recipe.flat()
 
 
 def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
@@ -74,7 +76,7 @@ def test_bad_files_are_named(tmp_path):
 
 
 def test_the_reference_page_lists_every_key():
-    page = (DOCS / "recipes.md").read_text()
+    page = (DOCS / "recipes.md").read_text() + (DOCS / "servers.md").read_text()
     keys = {key.rpartition(".")[2] for key in load_recipe("smoke").flat()} | {
         *DataFile.model_fields,
         *DialectSettings.model_fields,

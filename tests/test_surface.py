@@ -5,15 +5,18 @@ import inspect
 
 import pytest
 
-from tapwise import core, data, envs, evaluation, training
+from tapwise import Agent, core, data, envs, evaluation, training
 
 
 @pytest.mark.parametrize(
     ("function", "parameters"),
     [
         (training.train, "recipe out overrides"),
-        (evaluation.evaluate, "policy out env episodes seed split temperature"),
-        (data.read_episodes, "path image_root check_images"),
+        (evaluation.evaluate, "policy out env episodes seed split temperature options"),
+        (evaluation.sop, "jsonl_file policy output_dir image_root options settings"),
+        (Agent, "url dialect model_name options"),
+        (Agent.act, "self goal screenshot tree app"),
+        (data.read_episodes, "path image_root check_images swipes skipped"),
         (envs.check_env, "env seeds"),
     ],
 )

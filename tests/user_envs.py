@@ -88,3 +88,8 @@ class Unsolvable(SimEnv):
 class ScoresNone(SimEnv):
     async def score(self):
         return None
+
+
+class Trusting(SimEnv):
+    async def score(self):
+        return float(self._declared)

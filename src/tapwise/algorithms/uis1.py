@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean, pstdev, stdev
 
-from tapwise.algorithms.credit import Rollout
+from tapwise.algorithms.credit import ROUNDING, Rollout
 from tapwise.core import Step
 
 
@@ -56,7 +56,7 @@ def spread(group: Sequence[Rollout], gamma: float, omega: float, released: bool)
 
 
 def _standardised(values: Sequence[float]) -> list[float]:
-    if len(set(values)) < 2:
+    if max(values, default=0) - min(values, default=0) < ROUNDING:
         return [0.0] * len(values)
     mean, deviation = fmean(values), stdev(values) + 1e-6
     return [(value - mean) / deviation for value in values]

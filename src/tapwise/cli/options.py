@@ -97,7 +97,7 @@ def read_prompt(path: Path) -> str:
 
 def show(rows: list[dict[str, Any]], heading: str) -> None:
     cells = [{heading: row["name"]} | _cells(row) for row in rows]
-    table = Table(*cells[0])
+    table = Table(*cells[0], collapse_padding="sop" in rows[0])
     for row in cells:
         table.add_row(*map(str, row.values()))
     console = Console(markup=False)

@@ -57,6 +57,7 @@ class Reply:
     text: str = ""  # the raw reply
     error: str | None = None
     generation: Generation | None = None
+    final: bool = False  # an `answer` that also declares the task done
 
 
 @dataclass(frozen=True)
@@ -135,8 +136,9 @@ class Episode:
     @property
     def false_claim(self) -> bool:
         """The agent declared success and the checker disagreed."""
-        action = self.steps[-1].reply.action if self.steps else None
-        return self.reward is not None and not self.success and action is not None and action.status == "success"
+        last = self.steps[-1].reply if self.steps else Reply(None)
+        claimed = last.final or (last.action is not None and last.action.status == "success")
+        return self.reward is not None and not self.success and claimed
 
 
 @dataclass(frozen=True)

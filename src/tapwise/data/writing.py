@@ -31,6 +31,7 @@ def append_episodes(path: Path, episodes: Iterable[Episode], **fields: Any) -> N
                 "is_successful": episode.success,
                 "reward": episode.reward,
                 "stop_reason": episode.stop,
+                "swipes": "finger",
                 **_present(error=episode.error, env=episode.env),
                 **(vars(episode.task) if episode.task else {}),
                 **fields,

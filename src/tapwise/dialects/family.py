@@ -23,6 +23,7 @@ class Family(Dialect):
     reply_format: ClassVar[str]  # as the system message explains it
     patch: ClassVar[int | None] = 28  # a Qwen-VL image token's side; None leaves the rounding to the processor
     min_pixels: ClassVar[int] = 56 * 56
+    finishes_to_answer: ClassVar[bool] = False  # whether one call both answers and ends the task
 
     @abstractmethod
     def _call(self, fields: Fields) -> str:
@@ -47,7 +48,8 @@ class Family(Dialect):
             return Reply(None, text=text, error=f"the reply is longer than {MAX_REPLY:,} characters")
         try:
             thought, fields = self._read(without_markers(text))
-            return Reply(self._action(*read_form(self.forms, fields), size), thought, text)
+            action = self._action(*read_form(self.forms, fields), size)
+            return Reply(action, thought, text, final=self.finishes_to_answer and action.name == "answer")
         except (ValueError, RecursionError) as error:
             return Reply(None, text=text, error=str(error))
 

@@ -18,8 +18,6 @@ _NO_ACTION = "(no valid action)"
 
 
 class _Layout(Family):
-    finishes_to_answer: ClassVar[bool] = False  # whether one call both answers and ends the task
-
     @abstractmethod
     def _messages(self, observation: Observation, past: Sequence[Step], notes: list[str]) -> list[Message]:
         """All but the system message. `notes` are lines for the current turn."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tapwise.core import Episode, Observation, Reply, Step, Task
+from tapwise.core import Action, Episode, Observation, Reply, Step, Task
 from tapwise.core.types import Comparison
 from tapwise.data.match import Rule, judge
 
@@ -25,7 +25,10 @@ class ReplayEnv:
         return self._observe()
 
     async def step(self, reply: Reply) -> Observation:
-        self._comparisons.append(Comparison(self._current, judge(reply.action, self._current, self._rule)))
+        recorded, action = self._current, reply.action
+        if reply.final and recorded.reply.action and recorded.reply.action.name == "terminate":
+            action = Action("terminate")  # it signed off in its own words
+        self._comparisons.append(Comparison(recorded, judge(action, recorded, self._rule)))
         return self._observe()
 
     async def score(self) -> float:

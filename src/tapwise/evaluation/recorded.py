@@ -96,7 +96,8 @@ def sop(
     with _locked(out):
         agent = load_policy(policy, plan.temperature, options=chosen)
         record = {"format_version": 1, **plan.model_dump(exclude={"max_workers"}), "policy": agent.describe()}
-        _agree(out, record | {"data": _fingerprint(path, recorded)})
+        record["data"] = _fingerprint(path, recorded)
+        _agree(out, record)
         done, lost = _finished(out / _EPISODES, recorded), list[str]()
 
         def keep(index: int, episode: Episode) -> None:

@@ -47,6 +47,9 @@ class Agent:
             last.observation.goal != goal or (last.reply.action and last.reply.action.name == "terminate")
         ):
             self.reset()
+        elif last and last.reply.final:
+            self._steps.append(Step(last.observation, Reply(done := Action("terminate"))))
+            return done
         # Callers often write every screenshot to one path, so the file is read now.
         pixels = Screenshot(Path(screenshot) if isinstance(screenshot, str) else screenshot).image()
         turn = Turn(Observation(goal, Screenshot(pixels), tree, app), tuple(self._steps), 0)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tapwise.core import EnvError, Episode, Observation, ServerError, Step, StopReason, Task
+from tapwise.core import Action, EnvError, Episode, Observation, Reply, ServerError, Step, StopReason, Task
 from tapwise.core.seeds import derive_seed
 from tapwise.core.types import Turn
 from tapwise.envs import Env
@@ -34,6 +34,8 @@ async def run_episode(
                 patch = None if observation.done else await patches.write(turn, comparison, used, ask)
                 steps[-1] = replace(step, comparison=comparison, patch=patch)
                 step = Step(step.observation, patch or reply, labels=comparison.recorded.labels)
+            elif reply.final and not observation.done:
+                await env.step(Reply(Action("terminate")))
             history += (step,)
             stop = _stop_reason(steps, observation, budget, settings)
         return Episode(goal, tuple(steps), checked_score(env, await env.score()), stop, task, settings.name)
@@ -50,7 +52,7 @@ def _stop_reason(steps: list[Step], now: Observation, budget: int, settings: Env
         return StopReason.ENV_DONE if now.done else None
     if action is None and settings.stop_on_invalid:
         return StopReason.INVALID_REPLY
-    if action and action.name == "terminate":
+    if steps[-1].reply.final or (action and action.name == "terminate"):
         return StopReason.TERMINATED
     if now.done:
         return StopReason.ENV_DONE
