@@ -27,7 +27,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
     [
         ({"rl.group_sise": 4}, "rl: unknown key 'group_sise', did you mean 'group_size'?"),
         ({"modle.path": "x"}, "unknown key 'modle', did you mean 'model'?"),
-        ({"updates": 4}, "did you mean 'rl.updates'?"),
+        ({"updates": 4}, "did you mean 'semi_online.updates' or 'rl.updates'?"),
         ({"rl.spa": "papr"}, "rl.spa: Input should be 'paper', 'power' or 'off'"),
         ({"RL.updates": 4}, "did you mean 'rl'?"),
         ({"data.files": [{"path": "x", "wieght": 2}]}, "data.files.0: unknown key 'wieght', did you mean 'weight'?"),
@@ -76,7 +76,7 @@ def test_bad_files_are_named(tmp_path):
 
 
 def test_the_reference_page_lists_every_key():
-    page = (DOCS / "recipes.md").read_text() + (DOCS / "servers.md").read_text()
+    page = "".join(path.read_text() for path in DOCS.glob("*.md") if path.stem in ("recipes", "servers", "judge"))
     keys = {key.rpartition(".")[2] for key in load_recipe("smoke").flat()} | {
         *DataFile.model_fields,
         *DialectSettings.model_fields,

@@ -119,7 +119,7 @@ def test_a_rerun_under_other_settings_is_refused(file, tmp_path):
     file.write_text(file.read_text().replace("hello", "goodbye"))
     with pytest.raises(ConfigError, match="data: "):
         sop(file, "expert", out)
-    with pytest.raises(ConfigError, match="neither empty"):
+    with pytest.raises(ConfigError, match="not an empty folder"):
         sop(file, "expert", tmp_path)
     assert json.loads((out / "summary.json").read_text()) == summary
 

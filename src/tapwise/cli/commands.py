@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from tapwise.cli import androidlab, devices, doctor, judge, run, sim
 from tapwise.cli.checkpoint import checkpoint
 from tapwise.cli.command import command
 from tapwise.cli.data import data
@@ -73,7 +74,7 @@ def evaluate(
     out: Out,
     env: EnvName = "sim",
     suite: Suite = None,
-    episodes: Episodes = 120,
+    episodes: Episodes = None,
     seed: int = 0,
     temperature: Temperature = 0,
     model_name: ModelName = None,
@@ -84,13 +85,17 @@ def evaluate(
     """Score a policy on unseen instances."""
     from tapwise import evaluation
 
-    tables = tables_of(sets, env=env_table(env, suite), dialect={}, policy={})
+    tables = tables_of(sets, env=env_table(env, suite), dialect={}, policy={}, judge={})
     options = policy_table(tables, model_name, dialect, system_prompt)
-    summary = evaluation.evaluate(policy, out, tables["env"], episodes, seed, "test", temperature, options)
+    summary = evaluation.evaluate(
+        policy, out, tables["env"], episodes, seed, "test", temperature, options, tables["judge"]
+    )
     show([summary | {"name": policy}], "policy")
 
 
 app.command()(sop)
+for module in (run, judge, sim, doctor, devices, androidlab):
+    app.add_typer(module.app)
 
 
 @data.command()
@@ -99,7 +104,7 @@ def record(
     policy: PolicyName = "expert",
     env: EnvName = "sim",
     suite: Suite = None,
-    episodes: Episodes = 120,
+    episodes: Episodes = None,
     seed: int = 0,
     temperature: Temperature = 0,
     model_name: ModelName = None,
@@ -110,9 +115,11 @@ def record(
     """Record a policy on training instances, as an episode file to train on."""
     from tapwise import evaluation
 
-    tables = tables_of(sets, env=env_table(env, suite), dialect={}, policy={})
+    tables = tables_of(sets, env=env_table(env, suite), dialect={}, policy={}, judge={})
     options = policy_table(tables, model_name, dialect, system_prompt)
-    summary = evaluation.evaluate(policy, out, tables["env"], episodes, seed, "train", temperature, options)
+    summary = evaluation.evaluate(
+        policy, out, tables["env"], episodes, seed, "train", temperature, options, tables["judge"]
+    )
     show([summary | {"name": policy}], "policy")
     print(out / "episodes.jsonl")
 

@@ -13,12 +13,12 @@ from tapwise.core import ConfigError
 MAX_PROMPT_BYTES = 1 << 20
 
 Out = Annotated[Path, Option(help="The output folder.")]
-EnvName = Annotated[str, Option("--env", help="sim, miniwob or module:attribute.")]
+EnvName = Annotated[str, Option("--env", help="sim, miniwob, adb, androidworld, androidlab, module:Class...")]
 Suite = Annotated[str | None, Option(help="The simulator's task suite.")]
 PolicyName = Annotated[
     str, Option("--policy", help="A model folder or hub id, a base URL, pocket, expert, random or noop.")
 ]
-Episodes = Annotated[int, Option(min=1, help="Spread evenly over the templates.")]
+Episodes = Annotated[int | None, Option(min=1, help="By default 120, or a benchmark's own list.")]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
 Sets = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe key, such as rl.updates=50.")

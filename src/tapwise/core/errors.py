@@ -25,6 +25,10 @@ class EnvError(TapwiseError):
     """A device failed. The episode is tried again and is never scored."""
 
 
+class DeviceLostError(EnvError):
+    """A device cannot be used at all. It is set aside, and its episode goes to another."""
+
+
 class ServerError(TapwiseError):
     """A model server failed, retries included. The episode is never scored."""
 

@@ -1,9 +1,9 @@
 """The vocabulary that every layer shares."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tapwise.core.actions import Action, Box
 from tapwise.core.screenshot import Screenshot
@@ -114,6 +114,7 @@ class StopReason(StrEnum):
     MISMATCH = "mismatch"  # with the recorded action, and no patch was left
     ENV_ERROR = "env_error"  # never scored
     SERVER_ERROR = "server_error"  # never scored
+    NO_VERDICT = "no_verdict"  # from the judge; never scored
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ class Episode:
     env: str | None = None
     error: str | None = None
     source: str = ""  # file and line, if it was read from one
+    details: Mapping[str, Any] = field(default_factory=dict, hash=False)  # JSON from the environment or the judge
 
     @property
     def success(self) -> bool:

@@ -89,6 +89,7 @@ def to_episode(path: Path, line: Line) -> Episode:
         row.get("env"),
         row.get("error"),
         f"{path}:{line.number}",
+        row["details"] if isinstance(row.get("details"), dict) else {},
     )
 
 

@@ -34,6 +34,7 @@ def append_episodes(path: Path, episodes: Iterable[Episode], **fields: Any) -> N
                 "swipes": "finger",
                 **_present(error=episode.error, env=episode.env),
                 **(vars(episode.task) if episode.task else {}),
+                **({"details": episode.details} if episode.details else {}),
                 **fields,
                 "steps": [_step(path.parent, step) for step in episode.steps],
             }

@@ -1,9 +1,13 @@
 """What an environment must do."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol
 
 from tapwise.core import Observation, Reply, Task
+from tapwise.core.seeds import Split, draw_tasks
+
+DEFAULT_EPISODES = 120
+TreeNeed = Literal["none", "optional", "required"]
 
 
 class Env(Protocol):
@@ -24,3 +28,25 @@ class Env(Protocol):
 
     async def score(self) -> float:
         """Judge the finished episode, from 0 to 1. Above 0.5 is a success."""
+
+
+class BaseEnv:
+    """Further hooks, for real devices and benchmarks. Called on subclasses only, so users' names cannot clash."""
+
+    tree_need: TreeNeed = "optional"  # set before each episode. Only `required` makes a failed dump a device error
+
+    def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
+        """Instances of a split, from the chosen templates. With no count: a benchmark's standard list."""
+        return draw_tasks(templates, split, count or DEFAULT_EPISODES, *key)
+
+    def judged(self, template: str) -> bool:
+        """Whether it has no checker, so that the VLM judge scores it and `score` is not called."""
+        return False
+
+    def details(self) -> dict[str, Any]:
+        """JSON to store with the episode that was just scored. Results are broken down by `app` and `difficulty`."""
+        return {}
+
+    def report(self, outcomes: Sequence[tuple[bool, Mapping[str, Any]]]) -> dict[str, Any]:
+        """A benchmark's own figures, from each scored episode's success and details. It touches no device."""
+        return {}

@@ -9,7 +9,15 @@ from tapwise.core import ConfigError, plugins
 from tapwise.core.settings import Settings, suggest
 from tapwise.envs.base import Env
 
-BUILT_IN = {"sim": "tapwise.envs.sim:SimEnv", "miniwob": "tapwise.envs.miniwob:MiniWobEnv"}
+BUILT_IN = {
+    "sim": "tapwise.envs.sim:SimEnv",
+    "miniwob": "tapwise.envs.miniwob:MiniWobEnv",
+    "adb": "tapwise.envs.adb.tasks:TaskFileEnv",
+    "sim-adb": "tapwise.envs.adb.sim:SimAdbEnv",
+    "androidworld": "tapwise.envs.androidworld.env:AndroidWorldEnv",
+    "androidworld-http": "tapwise.envs.androidworld.http:AndroidWorldHttpEnv",
+    "androidlab": "tapwise.envs.androidlab.env:AndroidLabEnv",
+}
 
 
 class EnvSettings(Settings):

@@ -1,23 +1,37 @@
 """Plays a policy on fresh instances and keeps what happened."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tapwise.core import ConfigError, Task
-from tapwise.core.files import write_json
+from tapwise.core import ConfigError, Episode, Task
 from tapwise.core.progress import progress_bar
-from tapwise.core.seeds import SEEDS, Split, derive_seed, draw_tasks
+from tapwise.core.seeds import SEEDS, Split, derive_seed
 from tapwise.core.settings import suggest
 from tapwise.data.writing import append_episodes
 from tapwise.envs.settings import EnvSettings
+from tapwise.evaluation.folder import Results
+from tapwise.evaluation.judge import JudgeSettings, make_judge
 from tapwise.evaluation.scores import Outcome, summarise, versions
 from tapwise.policies import load_policy
 from tapwise.policies.base import Policy
 from tapwise.policies.settings import PolicyOptions
-from tapwise.rollout.pool import Pool
+from tapwise.rollout.pool import Pool, refuse_mostly_lost
+
+log = logging.getLogger(__name__)
 
 _WAVES = 8  # episodes held in memory for each device
+_PLACEMENT = {"devices", "addresses", "retries", "emulators"}  # where episodes run, which a rerun may change
+
+
+def _job(task: Task) -> tuple[Task, int]:
+    return task, derive_seed(task.template, task.seed, "play")
+
+
+def _scores(pool: Pool, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    report = pool.hooks.report([(outcome.success, outcome.details) for outcome in outcomes if not outcome.lost])
+    return summarise(outcomes) | ({"benchmark": report} if report else {})
 
 
 def play(
@@ -28,49 +42,56 @@ def play(
     size = _WAVES * pool.settings.size
     with progress_bar(label, len(tasks)) as bar:
         for start in range(0, len(tasks), size):
-            jobs = [(task, derive_seed(task.template, task.seed, "play")) for task in tasks[start : start + size]]
-            episodes = pool.run(policy, jobs, bar.advance)
+            episodes = pool.run(policy, [_job(task) for task in tasks[start : start + size]], bar.advance)
             if path:
                 append_episodes(path, episodes, **fields)
             outcomes += map(Outcome.of, episodes)
-    return summarise(outcomes)
+    return _scores(pool, outcomes)
 
 
 def evaluate(
     policy: str,
     out: Path | str,
     env: str | dict[str, Any] = "sim",
-    episodes: int = 120,
+    episodes: int | None = None,
     seed: int = 0,
     split: Split = "test",
     temperature: float = 0,
     options: dict[str, Any] | None = None,
+    judge: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Write `episodes.jsonl`, the screenshots and `summary.json` to `out`, and return the summary.
 
-    `env` is an environment's name or a recipe's `[env]` table. With `split="train"` the output is training data.
-    `options` are the policy's, such as `dialect` and `model_name`.
+    `env` is an environment's name or a recipe's `[env]` table, and `judge` its `[judge]` table. `options` are the
+    policy's, such as `dialect` and `model_name`. `episodes` is 120 by default, or a benchmark's own list. With
+    `split="train"` the output is training data. The same call again plays only the episodes that have no score.
     """
-    out, settings = Path(out), EnvSettings.parse({"name": env} if isinstance(env, str) else env, "env")
+    settings = EnvSettings.parse({"name": env} if isinstance(env, str) else env, "env")
+    chosen, judging = PolicyOptions.parse(options or {}, "policy"), JudgeSettings.parse(judge or {}, "judge")
     if split not in SEEDS:
         raise ConfigError(f"unknown split {split!r}, {suggest(split, SEEDS)}")
-    if not (1 <= episodes <= 10**7 and 0 <= temperature < 1e6):
+    if not ((episodes is None or 1 <= episodes <= 10**7) and 0 <= temperature < 1e6):
         raise ConfigError("episodes must be from 1 to 10,000,000, and the temperature at least 0")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ConfigError(f"{out} is not an empty folder; choose another, or remove it")
-    with Pool(settings) as pool:
-        agent = load_policy(policy, temperature, options=PolicyOptions.parse(options or {}, "policy"))
-        out.mkdir(parents=True, exist_ok=True)
-        scores = play(pool, agent, draw_tasks(pool.budgets, split, episodes, seed), split, out / "episodes.jsonl")
-    summary = {
-        "format_version": 1,
-        **scores,
-        "split": split,
-        "seed": seed,
-        "env": settings.model_dump(),
-        "step_limits": pool.budgets,
-        "policy": agent.describe(),
-        "versions": versions(),
-    }
-    write_json(out / "summary.json", summary)
-    return summary
+    folder = Results(Path(out), Outcome.read)
+    with Pool(settings, judge=make_judge(judging)) as pool, folder.locked():
+        tasks = pool.draw(split, episodes, seed)
+        agent = load_policy(policy, temperature, options=chosen)
+        record: dict[str, Any] = {"format_version": 1, "split": split, "seed": seed, "step_limits": pool.budgets}
+        record |= {"policy": agent.describe(), "judge": pool.judge.describe() if pool.judge else None}
+        folder.begin(record | {"count": len(tasks), "env": settings.model_dump(exclude=_PLACEMENT)})
+        left = [index for index in range(len(tasks)) if index not in folder.scored]
+        if folder.scored:
+            log.info("%d of %d episodes are scored already", len(folder.scored), len(tasks))
+        with progress_bar(split, len(left)) as bar:
+
+            def keep(job: int, episode: Episode) -> None:
+                folder.add(left[job], episode, false_claim=episode.false_claim)
+                bar.advance()
+
+            pool.stream(agent, [_job(tasks[index]) for index in left], keep)
+        outcomes = [folder.results[index] for index in range(len(tasks))]
+        lost = [(outcome.stop, outcome.error) for outcome in outcomes if outcome.lost]
+        refuse_mostly_lost(lost, len(tasks))
+        if lost:
+            log.warning("%d episodes have no score (%s); the same command again plays them", len(lost), lost[0][1])
+        return folder.finish(record | _scores(pool, outcomes) | {"env": settings.model_dump(), "versions": versions()})

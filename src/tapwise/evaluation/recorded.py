@@ -1,27 +1,22 @@
 """Scores a policy on recorded episodes, and resumes where it stopped."""
 
 import hashlib
-import json
 import logging
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
 from pydantic import Field
 
-from tapwise.core import ConfigError, DataError, Episode, ServerError
-from tapwise.core.files import PARTIAL, write_json
+from tapwise.core import DataError, Episode, ServerError
 from tapwise.core.progress import progress_bar
 from tapwise.core.seeds import derive_seed
-from tapwise.core.settings import Settings, flatten
+from tapwise.core.settings import Settings
 from tapwise.data import read_episodes
 from tapwise.data.lines import episode_file
 from tapwise.data.match import Rule
 from tapwise.data.swipes import Swipes
-from tapwise.data.writing import append_episodes
+from tapwise.evaluation.folder import SUMMARY, Results
 from tapwise.evaluation.scores import versions
 from tapwise.evaluation.sop_scores import Replayed, sop_scores, step_scores
 from tapwise.policies import load_policy
@@ -34,7 +29,6 @@ log = logging.getLogger(__name__)
 
 Mode = Literal["sop", "step"]
 Instructions = Literal["high", "low"]
-_SETTINGS, _EPISODES, _SUMMARY, _LOCK = "sop.json", "episodes.jsonl", "summary.json", ".lock"
 
 
 class SopSettings(Settings):
@@ -93,40 +87,36 @@ def sop(
     plan, path, out = SopSettings.parse(settings, "sop"), episode_file(Path(jsonl_file)), Path(output_dir)
     chosen = PolicyOptions.parse({"concurrency": plan.max_workers} | (options or {}), "policy")
     recorded, skipped = _read(path, Path(image_root) if image_root else None, plan)
-    with _locked(out):
+    folder = Results(out, lambda row: Replayed.read(recorded[row["index"]], row))
+    with folder.locked():
         agent = load_policy(policy, plan.temperature, options=chosen)
         record = {"format_version": 1, **plan.model_dump(exclude={"max_workers"}), "policy": agent.describe()}
-        record["data"] = _fingerprint(path, recorded)
-        _agree(out, record)
-        done, lost = _finished(out / _EPISODES, recorded), list[str]()
+        folder.begin(record := record | {"data": _fingerprint(path, recorded)})
+        lost: list[str] = []
 
         def keep(index: int, episode: Episode) -> None:
-            if episode.reward is None:
-                lost.append(f"{episode.source}: {episode.error}")
-                return
-            done[index] = result = Replayed.judged(recorded[index], episode)
-            fields = {"source": episode.source, "num_steps": len(result.steps), "final_step_id": result.matched}
-            append_episodes(out / _EPISODES, [episode], index=index, **fields)
+            lost.extend([f"{episode.source}: {episode.error}"] if episode.reward is None else [])
+            result = Replayed.judged(recorded[index], episode)
+            folder.add(index, episode, source=episode.source, num_steps=len(result.steps), final_step_id=result.matched)
 
-        if done:
-            log.info("%d of %d episodes are scored already", len(done), len(recorded))
-        (out / _SUMMARY).unlink(missing_ok=True)
+        if folder.scored:
+            log.info("%d of %d episodes are scored already", len(folder.scored), len(recorded))
         try:
-            replay_once(recorded, [i for i in range(len(recorded)) if i not in done], agent, plan, keep)
+            replay_once(recorded, [i for i in range(len(recorded)) if i not in folder.scored], agent, plan, keep)
         except ServerError:
             log.warning("the server seems to be down")
-        missing = len(recorded) - len(done)
+        done = [folder.results[index] for index in sorted(folder.scored)]
         if done:
-            scores = (sop_scores if plan.mode == "sop" else step_scores)([done[i] for i in sorted(done)])
-            extra = {"server_errors": missing, "skipped": skipped, "file": str(path), "versions": versions()}
-            write_json(out / _SUMMARY, record | scores | extra)
-        if missing:
-            kept = f"{out / _SUMMARY} covers the other {len(done)}. " if done else ""
+            record |= (sop_scores if plan.mode == "sop" else step_scores)(done)
+            record |= {"server_errors": len(recorded) - len(done), "skipped": skipped, "file": str(path)}
+            record = folder.finish(record | {"versions": versions()})
+        if len(done) < len(recorded):
+            kept = f"{out / SUMMARY} covers the other {len(done)}. " if done else ""
             raise ServerError(
-                f"{missing} of {len(recorded)} episodes have no score because the server failed, as on {lost[-1]}\n"
-                f"{kept}Run the same command again to score them"
+                f"{len(recorded) - len(done)} of {len(recorded)} episodes have no score because the server failed, "
+                f"as on {lost[-1]}\n{kept}Run the same command again to score them"
             )
-        return json.loads((out / _SUMMARY).read_bytes())
+        return record
 
 
 def _read(path: Path, image_root: Path | None, plan: SopSettings) -> tuple[list[Episode], list[str]]:
@@ -152,49 +142,3 @@ def _fingerprint(path: Path, recorded: Sequence[Episode]) -> str:
         digest = hashlib.file_digest(file, "sha256")
     digest.update(repr([episode.source.rpartition(":")[2] for episode in recorded]).encode())
     return digest.hexdigest()[:16]
-
-
-@contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    is_new = not out.exists() or (out.is_dir() and {p.name for p in out.iterdir()} <= {_LOCK, _SETTINGS + PARTIAL})
-    if not is_new and not (out / _SETTINGS).is_file():
-        raise ConfigError(f"{out} is neither empty nor the output of `tapwise sop`; choose another folder")
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(out / _LOCK).acquire(timeout=0)
-    except Timeout:
-        raise ConfigError(f"another process is writing to {out}") from None
-    with lock:
-        yield
-
-
-def _agree(out: Path, record: dict[str, Any]) -> None:
-    """Episodes that were scored under other settings must not be mixed in."""
-    if (out / _EPISODES).exists() and (out / _EPISODES).stat().st_size:
-        try:
-            old, new = dict(flatten(json.loads((out / _SETTINGS).read_bytes()))), dict(flatten(record))
-        except (ValueError, AttributeError) as error:
-            raise DataError(f"{out / _SETTINGS} is damaged: {error}") from None
-        if changed := [f"  {k}: {was!r:.80} -> {new.get(k)!r:.80}" for k, was in old.items() if was != new.get(k)]:
-            raise ConfigError("\n".join([f"{out} holds scores under other settings; choose another folder", *changed]))
-    write_json(out / _SETTINGS, record)
-
-
-def _finished(path: Path, recorded: Sequence[Episode]) -> dict[int, Replayed]:
-    """What an earlier call scored. A last line that it left half written is removed."""
-    done, size = {}, 0
-    path.touch()
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
-                break
-            size += len(line)
-            try:
-                row = json.loads(line)
-                predictions = [step["prediction"] for step in row["steps"]]
-                verdicts = [(p["action_content"] is None, p["type_match"], p["exact_match"]) for p in predictions]
-                done[row["index"]] = Replayed.of(recorded[row["index"]], verdicts, row["stop_reason"])
-            except (ValueError, LookupError, TypeError):
-                raise DataError(f"{path}:{number}: not as `tapwise sop` wrote it; remove the line to redo it") from None
-    os.truncate(path, size)
-    return done

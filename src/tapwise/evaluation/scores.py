@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,6 +11,11 @@ from tapwise import __version__
 from tapwise.core import Episode, StopReason
 
 Z95 = 1.959964
+_LOST = {
+    StopReason.ENV_ERROR: "env_errors",
+    StopReason.SERVER_ERROR: "server_errors",
+    StopReason.NO_VERDICT: "no_verdict",
+}
 
 
 class Outcome(NamedTuple):
@@ -21,18 +26,31 @@ class Outcome(NamedTuple):
     false_claim: bool
     steps: int
     stop: StopReason | None
+    error: str | None
+    details: Mapping[str, Any]
+
+    @property
+    def lost(self) -> bool:
+        return self.stop in _LOST
+
+    @classmethod
+    def read(cls, row: dict[str, Any]) -> "Outcome":
+        facts = row["template"], row["is_successful"], row["false_claim"], len(row["steps"])
+        return cls(*facts, StopReason(row["stop_reason"]), row.get("error"), row.get("details", {}))
 
     @classmethod
     def of(cls, episode: Episode) -> "Outcome":
         template = episode.task.template if episode.task else ""
-        return cls(template, episode.success, episode.false_claim, len(episode.steps), episode.stop)
+        facts = template, episode.success, episode.false_claim, len(episode.steps)
+        return cls(*facts, episode.stop, episode.error, episode.details)
 
 
 def wilson_interval(successes: int, count: int) -> tuple[float, float]:
     """The 95% interval for a success rate."""
     z = Z95
     centre, spread = successes + z * z / 2, z * math.sqrt(successes * (count - successes) / count + z * z / 4)
-    return max(0.0, (centre - spread) / (count + z * z)), min(1.0, (centre + spread) / (count + z * z))
+    low, high = (centre - spread) / (count + z * z), (centre + spread) / (count + z * z)
+    return low if successes else 0.0, high if successes < count else 1.0
 
 
 def ratio_interval(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:
@@ -48,8 +66,8 @@ def ratio_interval(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:
 
 
 def summarise(episodes: Sequence[Outcome]) -> dict[str, Any]:
-    """Lost episodes count as `env_errors` or `server_errors`, and nowhere else."""
-    scored = [episode for episode in episodes if episode.stop not in (StopReason.ENV_ERROR, StopReason.SERVER_ERROR)]
+    """Lost episodes count as `env_errors`, `server_errors` or `no_verdict`, and nowhere else."""
+    scored = [episode for episode in episodes if not episode.lost]
     outcomes = defaultdict(list)
     for episode in scored:
         outcomes[episode.template].append(episode.success)
@@ -59,13 +77,21 @@ def summarise(episodes: Sequence[Outcome]) -> dict[str, Any]:
         "interval": wilson_interval(successes, len(scored)),
         "episodes": len(scored),
         "templates": len(outcomes),
-        "env_errors": sum(episode.stop == StopReason.ENV_ERROR for episode in episodes),
-        "server_errors": sum(episode.stop == StopReason.SERVER_ERROR for episode in episodes),
+        **{name: sum(episode.stop == stop for episode in episodes) for stop, name in _LOST.items()},
         "false_claims": sum(episode.false_claim for episode in scored),
         "mean_steps": fmean(episode.steps for episode in scored),
         "stop_reasons": dict(Counter(str(episode.stop) for episode in scored)),
         "by_template": {template: fmean(results) for template, results in outcomes.items()},
+        **{f"by_{key}": rates for key in ("app", "difficulty") if (rates := _by(key, scored))},
     }
+
+
+def _by(key: str, episodes: Sequence[Outcome]) -> dict[str, dict[str, float]]:
+    outcomes = defaultdict(list)
+    for episode in episodes:
+        if key in episode.details:
+            outcomes[str(episode.details[key])].append(episode.success)
+    return {name: {"success": fmean(own), "episodes": len(own)} for name, own in sorted(outcomes.items())}
 
 
 def versions() -> dict[str, str]:

@@ -37,6 +37,12 @@ class Replayed(NamedTuple):
         verdicts = [(not s.reply.action, *s.comparison.verdict) for s in rollout.steps if s.comparison]
         return cls.of(recorded, verdicts, str(rollout.stop))
 
+    @classmethod
+    def read(cls, recorded: Episode, row: dict[str, Any]) -> "Replayed":
+        predictions = [step["prediction"] for step in row["steps"]]
+        verdicts = [(p["action_content"] is None, p["type_match"], p["exact_match"]) for p in predictions]
+        return cls.of(recorded, verdicts, row["stop_reason"])
+
     @property
     def matched(self) -> int:
         """The steps before the first mismatch."""

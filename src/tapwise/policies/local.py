@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tapwise.core import Reply
 from tapwise.core.types import Prompt, Turn
 from tapwise.dialects import Dialect
+from tapwise.envs.base import TreeNeed
 from tapwise.policies.prompting import prompts
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class LocalPolicy:
 
     def __init__(self, vlm: "Vlm", dialect: Dialect, temperature: float = 0) -> None:
         self._vlm, self._dialect, self._temperature = vlm, dialect, temperature
+        self.tree_need: TreeNeed = "required" if dialect.settings.tree else "none"
 
     async def act(self, turns: Sequence[Turn]) -> list[Reply | None]:
         fitted = [fitted_prompt(self._vlm, self._dialect, turn) for turn in turns]

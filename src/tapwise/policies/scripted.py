@@ -6,6 +6,7 @@ from typing import Any
 
 from tapwise.core import Action, ConfigError, Reply
 from tapwise.core.types import Turn
+from tapwise.envs.base import TreeNeed
 
 
 def _expert(turn: Turn) -> Reply:
@@ -40,6 +41,7 @@ class ScriptedPolicy:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self.tree_need: TreeNeed = "optional" if name == "expert" else "none"
 
     async def act(self, turns: Sequence[Turn]) -> list[Reply]:
         return [SCRIPTS[self._name](turn) for turn in turns]

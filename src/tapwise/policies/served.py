@@ -9,6 +9,7 @@ from typing import Any
 
 from tapwise.core import ConfigError, Reply, Screenshot, ServerError
 from tapwise.core.types import Message, Prompt, Turn
+from tapwise.envs.base import TreeNeed
 from tapwise.policies.client import Client, PromptTooLongError
 from tapwise.policies.prompting import prompts
 from tapwise.policies.settings import PolicyOptions, choose_dialect
@@ -44,6 +45,7 @@ class ServedPolicy:
                 "For a model that tapwise trained, give its folder as the name"
             )
         self._dialect = choose_dialect(options.dialect, None)
+        self.tree_need: TreeNeed = "required" if self._dialect.settings.tree else "none"
         self._model, self._reply_tokens = options.model_name, options.max_reply_tokens or MAX_REPLY_TOKENS
         self._slots = asyncio.Semaphore(options.concurrency)
         self._data_url = lru_cache(4 * options.concurrency)(_data_url)  # a screenshot comes again in the history

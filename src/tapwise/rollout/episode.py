@@ -1,21 +1,45 @@
 """The one episode loop."""
 
 from dataclasses import replace
+from typing import Any, Protocol
 
-from tapwise.core import Action, EnvError, Episode, Observation, Reply, ServerError, Step, StopReason, Task
+from tapwise.core import (
+    Action,
+    DeviceLostError,
+    EnvError,
+    Episode,
+    Observation,
+    Reply,
+    ServerError,
+    Step,
+    StopReason,
+    Task,
+)
 from tapwise.core.seeds import derive_seed
 from tapwise.core.types import Turn
 from tapwise.envs import Env
+from tapwise.envs.base import BaseEnv
 from tapwise.envs.checker import checked_observation, checked_score
 from tapwise.envs.replay import ReplayEnv
 from tapwise.envs.settings import EnvSettings
 from tapwise.rollout.patches import Ask, Patches
 
 
+class Judge(Protocol):
+    async def score(self, episode: Episode) -> Episode:
+        """The episode with a reward of 0 or 1, or with none and `no_verdict` as its stop reason."""
+
+    def describe(self) -> dict[str, Any]:
+        """Every setting that can move a verdict."""
+
+
 async def run_episode(
-    env: Env, ask: Ask, task: Task, seed: int, budget: int, settings: EnvSettings, patches: Patches
+    env: Env, ask: Ask, task: Task, seed: int, budget: int, settings: EnvSettings, patches: Patches, judge: Judge | None
 ) -> Episode:
-    """However the agent stops, the checker scores the device. If the device or server fails, there is no reward."""
+    """However the agent stops, the judge or else the checker scores it. If a device or server fails, nothing does.
+
+    DeviceLostError passes through.
+    """
     steps: list[Step] = []
     history: tuple[Step, ...] = ()
     goal = ""
@@ -38,7 +62,12 @@ async def run_episode(
                 await env.step(Reply(Action("terminate")))
             history += (step,)
             stop = _stop_reason(steps, observation, budget, settings)
-        return Episode(goal, tuple(steps), checked_score(env, await env.score()), stop, task, settings.name)
+        reward = None if judge else checked_score(env, await env.score())
+        details = env.details() if isinstance(env, BaseEnv) else {}
+        episode = Episode(goal, tuple(steps), reward, stop, task, settings.name, details=details)
+        return await judge.score(episode) if judge else episode
+    except DeviceLostError:
+        raise
     except (EnvError, ServerError) as error:
         lost = StopReason.ENV_ERROR if isinstance(error, EnvError) else StopReason.SERVER_ERROR
         return Episode(goal, tuple(steps), None, lost, task, settings.name, str(error))

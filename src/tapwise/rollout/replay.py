@@ -29,9 +29,6 @@ def replay(
 ) -> None:
     """A job is an index into `recorded` and a seed. Each rollout goes to `on_done` with its job's number."""
 
-    if not jobs:
-        return
-
     def finish(job: int, episode: Episode) -> None:
         source = recorded[jobs[job][0]]
         on_done(job, replace(episode, task=source.task, env=source.env, source=source.source))

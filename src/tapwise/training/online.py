@@ -11,7 +11,7 @@ from tapwise.algorithms.credit import Rollout, Trajectory, prune_negatives, shap
 from tapwise.algorithms.curriculum import Curriculum
 from tapwise.algorithms.replay import PositiveReplay
 from tapwise.core import Episode, Screenshot
-from tapwise.core.seeds import derive_seed, draw_tasks
+from tapwise.core.seeds import derive_seed
 from tapwise.core.types import Generation, Message
 from tapwise.data.writing import store_screenshot
 from tapwise.policies.local import LocalPolicy
@@ -29,9 +29,7 @@ class Online:
         self._context, self._seed = context, context.recipe.seed
         self.settings = s = context.recipe.rl
         self._replay = PositiveReplay(s.replay_size, s.replay_kappa, s.replay_gamma)
-        self._curriculum = Curriculum(
-            draw_tasks(context.pool.budgets, "train", s.tasks, self._seed, "rl"), self._seed, s.fcf
-        )
+        self._curriculum = Curriculum(context.pool.draw("train", s.tasks, self._seed, "rl"), self._seed, s.fcf)
         self._mixed: dict[str, float] = {}
 
     def play(self, update: int, first: int, count: int) -> list[Group]:
@@ -45,7 +43,8 @@ class Online:
             for g, task in enumerate(tasks, first)
             for i in range(s.group_size)
         ]
-        episodes = context.pool.run(LocalPolicy(context.vlm, context.dialect, s.temperature), jobs)
+        policy = LocalPolicy(context.vlm, context.dialect, s.temperature)
+        episodes = context.pool.run(policy, jobs, judging="all" if context.recipe.judge.reward else "unchecked")
         groups = []
         for g, task in enumerate(tasks):
             played = episodes[g * s.group_size : (g + 1) * s.group_size]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tapwise.core import ConfigError, DataError, Episode, Task
 from tapwise.core.files import atomic
-from tapwise.core.seeds import Split, draw_tasks
+from tapwise.core.seeds import Split
 from tapwise.core.types import Prompt
 from tapwise.data import read_episodes
 from tapwise.evaluation.live import play
@@ -60,18 +60,18 @@ def load_files(recipe: Recipe, pool: Pool) -> tuple[list[Example], dict[Split, l
 
 def _scored_tasks(recipe: Recipe, pool: Pool, split: Split) -> list[Task]:
     count = recipe.eval.episodes if split == "test" else recipe.eval.validation_episodes
-    return draw_tasks(pool.budgets, split, count, recipe.seed)
+    return pool.draw(split, count, recipe.seed)
 
 
 def _starts(pool: Pool, tasks: Sequence[Task]) -> list[Episode]:
-    return pool.run(ScriptedPolicy("noop"), [(task, 0) for task in tasks])
+    return pool.run(ScriptedPolicy("noop"), [(task, 0) for task in tasks], judging="none")
 
 
 def first_prompts(context: Context) -> list[Prompt]:
-    """The opening prompt of one training instance of each template or, in a run on files alone, of some episodes."""
+    """The opening prompt of one training instance of the first templates or, in a run on files alone, of some episodes."""
     recipe, episodes = context.recipe, episodes_of(context.examples)[:_PROBES]
     if recipe.eval.live or recipe.data.demonstrations or "rl" in recipe.stages:
-        episodes = _starts(context.pool, draw_tasks(context.pool.budgets, "train", len(context.pool.budgets), "probe"))
+        episodes = _starts(context.pool, context.pool.draw("train", min(len(context.pool.budgets), _PROBES), "probe"))
     return [context.dialect.prompt(e.steps[0].observation, ()) for e in episodes if e.steps]
 
 
@@ -116,7 +116,7 @@ def record_demonstrations(context: Context) -> None:
         return str(folder)
 
     if count := recipe.data.demonstrations:
-        tasks = draw_tasks(pool.budgets, "train", count, recipe.seed, "demonstrations")
+        tasks = pool.draw("train", count, recipe.seed, "demonstrations")
         context.examples.extend(read_examples(DataFile(path=record("train", tasks))))
         _refuse_long(context)
     for split in _SCORED if recipe.eval.sop else ():

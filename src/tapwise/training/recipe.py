@@ -13,6 +13,7 @@ from tapwise.core import ConfigError
 from tapwise.core.settings import Settings, assign, flatten, suggest
 from tapwise.dialects import DialectSettings, make_dialect
 from tapwise.envs.settings import EnvSettings
+from tapwise.evaluation.judge import JudgeSettings
 from tapwise.models.settings import ModelSettings
 from tapwise.policies.settings import PolicyOptions
 from tapwise.training.settings import (
@@ -44,6 +45,7 @@ class Recipe(Settings):
     semi_online: SemiOnlineSettings = SemiOnlineSettings()
     rl: RlSettings = RlSettings()
     teacher: PolicyOptions = PolicyOptions()  # how a teacher model is prompted and reached
+    judge: JudgeSettings = JudgeSettings()
 
     @model_validator(mode="before")
     @classmethod

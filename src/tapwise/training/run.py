@@ -9,6 +9,7 @@ from typing import Any
 
 from tapwise.core import CheckpointError, InputError, TrainingStoppedError
 from tapwise.core.files import write_json
+from tapwise.evaluation.judge import make_judge
 from tapwise.evaluation.scores import versions
 from tapwise.rollout.pool import Pool
 from tapwise.training.dataset import fingerprint
@@ -27,7 +28,7 @@ def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | No
     `overrides` maps dotted keys, such as `rl.updates`, to values.
     """
     plan, folder = load_recipe(recipe, overrides), RunFolder(Path(out))
-    with Pool(plan.env) as pool, folder.locked():
+    with Pool(plan.env, judge=make_judge(plan.judge)) as pool, folder.locked():
         try:
             return _train(plan, folder, pool)
         except TrainingStoppedError as error:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tapwise.core import Episode
-from tapwise.core.seeds import Split, draw_tasks
+from tapwise.core.seeds import Split
 from tapwise.data.writing import append_episodes
 from tapwise.evaluation.live import play
 from tapwise.evaluation.recorded import SopSettings, replay_once
@@ -39,7 +39,7 @@ def test(context: Context, stage: str) -> dict[str, Any]:
 def _live(context: Context, split: Split, stage: str, path: Path | None) -> dict[str, Any]:
     settings = context.recipe.eval
     count = settings.episodes if split == "test" else settings.validation_episodes
-    tasks = draw_tasks(context.pool.budgets, split, count, context.recipe.seed)
+    tasks = context.pool.draw(split, count, context.recipe.seed)
     return play(context.pool, LocalPolicy(context.vlm, context.dialect), tasks, f"{stage}: {split}", path, stage=stage)
 
 

@@ -1,0 +1,5 @@
+"""The `androidlab` command."""
+
+import typer
+
+app = typer.Typer()

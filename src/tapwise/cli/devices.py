@@ -1,0 +1,5 @@
+"""The `devices` command."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The `judge` command."""
+
+import typer
+
+app = typer.Typer()

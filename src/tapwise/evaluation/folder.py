@@ -1,0 +1,95 @@
+"""An evaluation's output folder, which a rerun resumes."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from filelock import FileLock, Timeout
+
+from tapwise.core import ConfigError, DataError, Episode
+from tapwise.core.files import PARTIAL, atomic, write_json
+from tapwise.core.settings import flatten
+from tapwise.data.writing import append_episodes
+
+EPISODES, SUMMARY = "episodes.jsonl", "summary.json"
+_SETTINGS, _LOCK = "settings.json", ".lock"
+
+T = TypeVar("T")
+
+
+class Results(Generic[T]):
+    """`results` has what `digest` keeps of the latest line of each numbered episode. It is all that scoring reads."""
+
+    def __init__(self, out: Path, digest: Callable[[dict[str, Any]], T]) -> None:
+        self.out, self._path, self._digest = out, out / EPISODES, digest
+        self.results: dict[int, T] = {}
+        self.scored: set[int] = set()  # a lost episode is played again by a rerun
+        self._offsets: dict[int, int] = {}
+        self._size = self._lines = 0
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        out = self.out
+        is_new = not out.exists() or (out.is_dir() and {p.name for p in out.iterdir()} <= {_LOCK, _SETTINGS + PARTIAL})
+        if not is_new and not (out / _SETTINGS).is_file():
+            raise ConfigError(f"{out} is not an empty folder, nor an evaluation to resume; choose another")
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(out / _LOCK).acquire(timeout=0)
+        except Timeout:
+            raise ConfigError(f"another process is writing to {out}") from None
+        with lock:
+            yield
+
+    def begin(self, settings: dict[str, Any]) -> None:
+        """Read what an earlier call left, unless it was scored under other settings."""
+        if self._path.exists() and self._path.stat().st_size:
+            self._agree(json.loads(json.dumps(settings)))
+        write_json(self.out / _SETTINGS, settings)
+        self._path.touch()
+        self._read_on()
+        os.truncate(self._path, self._size)  # a last line may be half written
+        (self.out / SUMMARY).unlink(missing_ok=True)
+
+    def _agree(self, settings: dict[str, Any]) -> None:
+        try:
+            old, new = dict(flatten(json.loads((self.out / _SETTINGS).read_bytes()))), dict(flatten(settings))
+        except (ValueError, AttributeError) as error:
+            raise DataError(f"{self.out / _SETTINGS} is damaged: {error}") from None
+        # A key that only the new settings have came with a later release, unless the user chose it.
+        keys = [*old, *(key for key in new if key not in old and ".options." in key)]
+        if changed := [f"  {k}: {old.get(k)!r:.80} -> {new.get(k)!r:.80}" for k in keys if old.get(k) != new.get(k)]:
+            heading = f"{self.out} is not an empty folder, and its scores are under other settings; choose another"
+            raise ConfigError("\n".join([heading, *changed[:20]]))
+
+    def add(self, index: int, episode: Episode, **fields: Any) -> None:
+        append_episodes(self._path, [episode], index=index, **fields)
+        self._read_on()
+
+    def _read_on(self) -> None:
+        with self._path.open("rb") as file:
+            file.seek(self._size)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._lines += 1
+                try:
+                    row = json.loads(line)
+                    self.results[row["index"]], self._offsets[row["index"]] = self._digest(row), self._size
+                    self.scored.update([] if row["reward"] is None else [row["index"]])
+                except (ValueError, LookupError, TypeError, RecursionError):
+                    problem = "this is not a line that tapwise wrote; remove it, and its episode is played again"
+                    raise DataError(f"{self._path}:{self._lines}: {problem}") from None
+                self._size += len(line)
+
+    def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Leave one line for each episode, in order, and the summary."""
+        with atomic(self._path) as partial, self._path.open("rb") as source, partial.open("wb") as target:
+            for _, offset in sorted(self._offsets.items()):
+                source.seek(offset)
+                target.write(source.readline())
+        write_json(self.out / SUMMARY, summary)
+        return json.loads(json.dumps(summary))
