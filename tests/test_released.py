@@ -22,7 +22,8 @@ def test_a_format_1_run_opens_and_goes_on(tmp_path):
     archive = subprocess.run(["git", "archive", FORMAT_1, "src"], cwd=Path(__file__).parents[1], capture_output=True)
     if archive.returncode:
         pytest.skip("the git history is absent")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(tmp_path, filter="data")
     code = f"from tapwise.training import train; train('smoke', 'run', {SETTINGS})"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": "src"}, check=True)
     run = tmp_path / "run"

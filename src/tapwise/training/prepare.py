@@ -68,7 +68,7 @@ def _starts(pool: Pool, tasks: Sequence[Task]) -> list[Episode]:
 
 
 def first_prompts(context: Context) -> list[Prompt]:
-    """The opening prompt of one training instance of the first templates or, in a run on files alone, of some episodes."""
+    """The opening prompts of some training instances or, in a run on files alone, of some episodes."""
     recipe, episodes = context.recipe, episodes_of(context.examples)[:_PROBES]
     if recipe.eval.live or recipe.data.demonstrations or "rl" in recipe.stages:
         episodes = _starts(context.pool, context.pool.draw("train", min(len(context.pool.budgets), _PROBES), "probe"))
