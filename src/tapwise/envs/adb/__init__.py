@@ -1,0 +1,1 @@
+"""Phones and emulators, driven over adb."""

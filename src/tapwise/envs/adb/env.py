@@ -1,0 +1,180 @@
+"""The base of every environment that observes and acts over adb."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+from filelock import BaseFileLock
+from pydantic import Field, field_validator
+
+from tapwise.core import Action, DeviceLostError, EnvError, Observation, Reply, Screenshot, Task
+from tapwise.core.settings import Settings
+from tapwise.envs.adb.apps import PACKAGE, name_of
+from tapwise.envs.adb.device import Device
+from tapwise.envs.adb.lease import lease, lease_any, refuse_physical
+from tapwise.envs.adb.server import TIMEOUT, parse_address
+from tapwise.envs.base import BaseEnv
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Options(Settings):
+    physical: bool
+    settle: float = Field(ge=0)
+    quiet: float = Field(ge=0)
+    boot_timeout: float = Field(ge=0, le=86400)
+    timeout: float = Field(gt=0, le=86400)
+    apps: dict[str, str]
+
+    @field_validator("apps")
+    @classmethod
+    def _packages(cls, apps: dict[str, str]) -> dict[str, str]:
+        if wrong := [package for package in apps.values() if not PACKAGE.fullmatch(package)]:
+            raise ValueError(f"{wrong[0]!r} is not a package name, such as com.android.settings")
+        return apps
+
+
+class AdbEnv(BaseEnv):
+    """Subclasses supply `templates`, `set_up` and `score`, and reach the device with `await self.call(...)`.
+
+    With no serial in `address`, the first reset takes a free device of the adb server. After an action the screen is
+    captured every `quiet` seconds until two captures agree, for at most `settle` seconds.
+    """
+
+    device: Device  # with no serial in the address, only from `connect` on
+
+    def __init__(
+        self,
+        address: str | None = None,
+        physical: bool = False,
+        settle: float = 3.0,
+        quiet: float = 0.3,
+        apps: Mapping[str, str] | None = None,
+        boot_timeout: float = 60.0,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        waits = {"settle": settle, "quiet": quiet, "boot_timeout": boot_timeout, "timeout": timeout}
+        self._adb = _Options.parse({"physical": physical, "apps": {} if apps is None else apps, **waits}, "env.options")
+        self.apps = dict(self._adb.apps)
+        self._adb_server, serial = parse_address(address)
+        if serial:
+            self.device = Device(f"{self._adb_server}/{serial}", timeout)
+        self.goal = ""
+        self.declared: str | None = None  # the status that the agent terminated with
+        self.answer: str | None = None
+        self._lease: BaseFileLock | None = None
+        self._threads: ThreadPoolExecutor | None = None
+
+    # For subclasses. `set_up` runs on the event loop; the others block, on this environment's own threads.
+
+    async def set_up(self, task: Task) -> str:
+        """Bring the device to the task's start state, and return the goal."""
+        raise NotImplementedError
+
+    def before_action(self, observation: Observation, reply: Reply) -> None:
+        """Sees every reply, an invalid one too, with the observation that it answers."""
+
+    def perform(self, action: Action) -> None:
+        """Any action but `answer` and `terminate`."""
+        if action.name == "type":
+            self.type_text(action.text or "")
+        else:
+            self.device.act(action, self.observation.screenshot.size, self.apps)
+
+    def type_text(self, text: str) -> None:
+        self.device.keyboard.type(text)
+
+    def fetch_tree(self) -> str:
+        return self.device.tree()
+
+    def app_name(self, package: str) -> str:
+        """What the agent is told that the app in front is called."""
+        return name_of(package, self.apps)
+
+    async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run something that blocks. asyncio's shared executor would let only a few devices work at once."""
+        self._threads = self._threads or ThreadPoolExecutor(3, "adb")
+        return await asyncio.get_running_loop().run_in_executor(self._threads, partial(function, *args, **kwargs))
+
+    # The protocol.
+
+    async def connect(self) -> None:
+        """Take the device and wait until it is ready. Every reset does this."""
+        await self.call(self._connect)
+
+    def _connect(self) -> None:
+        if not self._lease and hasattr(self, "device"):
+            self._lease = lease(self.device)
+        elif not self._lease:
+            self.device, self._lease = lease_any(self._adb_server, self._adb.physical, self._adb.timeout)
+        self.device.wait_until_ready(self._adb.boot_timeout)
+        if not (self._adb.physical or self.device.is_emulator):
+            raise refuse_physical(self.device)
+        self.device.keyboard.restore()
+
+    async def reset(self, task: Task) -> Observation:
+        await self.connect()
+        self.declared = self.answer = None
+        self.goal = await self.set_up(task)
+        return await self.observe()
+
+    async def step(self, reply: Reply) -> Observation:
+        """A command that fails is not sent again, since it may have arrived: the episode starts over."""
+        await self.call(self.before_action, self.observation, reply)
+        if not (action := reply.action):
+            return self.observation
+        if action.name == "terminate":
+            self.declared = action.status
+        elif action.name == "answer":
+            self.answer = action.text
+        else:
+            await self.call(self.perform, action)
+            await self.observe()
+        return self.observation
+
+    async def close(self) -> None:
+        try:
+            if self._lease:
+                await self.call(self.device.keyboard.restore)
+        finally:
+            if self._threads:
+                self._threads.shutdown(wait=False)
+            if self._lease:
+                self._lease.release()
+            self._lease = self._threads = None
+
+    async def observe(self) -> Observation:
+        """The screen once it has settled. The tree is dumped meanwhile, and again if the screen moves after that."""
+        dump = asyncio.ensure_future(self._dump())
+        try:
+            deadline = time.monotonic() + self._adb.settle
+            frame = await self.call(self.device.capture)
+            while time.monotonic() < deadline:
+                await asyncio.sleep(min(self._adb.quiet, self._adb.settle))
+                frame, previous = await self.call(self.device.capture), frame
+                if frame == previous:
+                    break
+                if dump.done() and dump.result():
+                    dump = asyncio.ensure_future(self._dump())
+            screenshot, app = await self.call(self._describe, frame)
+        except Exception:
+            await asyncio.gather(dump, return_exceptions=True)  # a second uiautomator would fail while this one runs
+            raise
+        self.observation = Observation(self.goal, screenshot, await dump, app)
+        return self.observation
+
+    def _describe(self, frame: Screenshot) -> tuple[Screenshot, str | None]:
+        package = self.device.current_app()
+        return self.device.fit(frame), package and self.app_name(package)
+
+    async def _dump(self) -> str | None:
+        try:
+            return None if self.tree_need == "none" else await self.call(self.fetch_tree)
+        except EnvError as error:
+            if self.tree_need == "required" or isinstance(error, DeviceLostError):
+                raise
+            return None
