@@ -4,6 +4,8 @@ import os
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# When a port refuses, adbutils runs this program with `start-server`. It must never be a real adb.
+os.environ["ADBUTILS_ADB_PATH"] = "/usr/bin/true"
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
