@@ -224,3 +224,15 @@ def test_a_served_model_teaches_and_its_failure_stops_the_run(start, tmp_path):
         train("smoke", tmp_path / "reason", ONE_TASK | teacher | settings)
     steps = sum(len(episode.steps) for episode in read_episodes(tmp_path / "reason" / "demonstrations"))
     assert read_metrics(tmp_path / "reason")[0]["matched"] == 8 / steps  # each demonstration's last step
+
+
+def test_the_papers_recipe_runs_with_a_small_model_and_simulator_recordings(start, tmp_path, tiny_model):
+    evaluate("expert", tmp_path / "few", {"templates": ["contacts.call"]}, 2, split="train")
+    settings = {"model.path": tiny_model("qwen2_5_vl"), "model.max_prompt_tokens": 512, "model.max_reply_tokens": 128}
+    settings |= {"model.micro_batch_tokens": 512, "dialect.system_prompt": "", "dialect.max_pixels": 4096}
+    settings |= {"data.files": [{"path": str(tmp_path / "few")}], "eval.test_file": str(start / "test")}
+    settings |= {"eval.validation_file": None, "semi_online.groups": 10, "semi_online.max_refills": 0}
+    summary = train("ui-s1", tmp_path / "run", settings | {"semi_online.group_size": 2})
+    assert [stage["name"] for stage in summary["stages"]] == ["base", "sft", "semi-online"]
+    assert summary["recipe"]["dialect"]["name"] == "ui-s1" and summary["stages"][-1]["sop"]["episodes"] == 8
+    assert [row["epoch"] for row in read_metrics(tmp_path / "run") if row["stage"] == "semi-online"] == [5]

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Online:
-    name = "rl"
+    name, exhausted = "rl", False
 
     def __init__(self, context: Context) -> None:
         self._context, self._seed = context, context.recipe.seed

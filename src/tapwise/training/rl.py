@@ -36,6 +36,10 @@ class Source(Protocol):
     @property
     def settings(self) -> PolicySettings: ...
 
+    @property
+    def exhausted(self) -> bool:
+        """Whether the stage should end before its `updates`."""
+
     def play(self, update: int, first: int, count: int) -> list[Group]:
         """At most `count` further groups of this update, which has played `first` so far."""
 
@@ -61,7 +65,7 @@ class RlStage:
         self._flat_updates = self._dry_updates = 0
 
     def finished(self, update: int) -> bool:
-        return update >= self.total or self._dry_updates >= MAX_DRY_UPDATES
+        return update >= self.total or self._source.exhausted or self._dry_updates >= MAX_DRY_UPDATES
 
     def batch(self, update: int) -> Batch:
         s, (played, kept, refills) = self.settings, self._collect(update)

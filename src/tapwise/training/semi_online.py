@@ -41,6 +41,10 @@ class SemiOnline:
         past = [Step(first.observation, Reply(first.reply.action, thought)) for thought in ("", "Because.")]
         return len({dialect.prompt(first.observation, [step]) for step in past}) > 1
 
+    @property
+    def exhausted(self) -> bool:
+        return self.settings.epochs is not None and self._drawn >= self.settings.epochs * self._epochs.size
+
     def play(self, update: int, first: int, count: int) -> list[Group]:
         context, s, size = self._context, self.settings, self._epochs.size
         chosen = [self._epochs.order(n // size)[n % size] for n in range(self._drawn, self._drawn + count)]

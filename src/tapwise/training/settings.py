@@ -142,6 +142,7 @@ class SemiOnlineSettings(PolicySettings):
     group_size: int = Field(default=8, ge=2)
     gamma: float = Field(default=0.5, ge=0, le=1)
     kl: float = Field(default=0.0001, ge=0)
+    epochs: int | None = Field(default=None, ge=1)  # end before `updates`, after so many passes over the episodes
     rule: Rule = "strict"
     patches: int = Field(default=1, ge=-1)  # for each rollout; -1: no limit
     patch: PatchKind = "thought-free"
