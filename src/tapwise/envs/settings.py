@@ -1,13 +1,14 @@
 """Names an environment and says how its episodes run."""
 
 import inspect
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tapwise.core import ConfigError, plugins
 from tapwise.core.settings import Settings, suggest
 from tapwise.envs.base import Env
+from tapwise.envs.emulators.settings import EmulatorSettings
 
 BUILT_IN = {
     "sim": "tapwise.envs.sim:SimEnv",
@@ -30,16 +31,35 @@ class EnvSettings(Settings):
     repeat_limit: int = Field(default=5, ge=0)  # stop after this many identical steps on an unchanged screen; 0: never
     stop_on_invalid: bool = True
     retries: int = Field(default=2, ge=0)  # of an episode whose device failed
+    emulators: EmulatorSettings | None = None  # a Docker container for each device, passed as `address=`
+
+    @model_validator(mode="after")
+    def _one_source_of_devices(self) -> Self:
+        if self.emulators and (self.addresses or "address" in self.options):
+            raise ValueError("emulators get their own addresses, so leave out addresses and options.address")
+        return self
 
     @property
     def size(self) -> int:
         return len(self.addresses) or self.devices
 
     def make(self, index: int = 0) -> Env:
+        if self.emulators:
+            from tapwise.envs.emulators.env import EmulatorEnv
+
+            return EmulatorEnv(self.emulators, self.devices, self._make)
+        return self._make(self.addresses[index] if self.addresses else None)
+
+    def _make(self, address: str | None) -> Env:
         if not callable(factory := plugins.load("environment", self.name, BUILT_IN)):
             raise ConfigError(f"{self.name} must be a class or function that makes an environment")
-        arguments = self.options | ({"address": self.addresses[index]} if self.addresses else {})
+        arguments = self.options | ({} if address is None else {"address": address})
         signature = inspect.signature(factory)
+        if self.emulators:
+            try:
+                signature.bind_partial(address=address)
+            except TypeError:
+                raise ConfigError(f"env.emulators is for adb environments, and {self.name} takes no address") from None
         try:
             signature.bind(**arguments)
         except TypeError as error:

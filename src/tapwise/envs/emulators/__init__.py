@@ -1,0 +1,1 @@
+"""Emulators in Docker containers, for any environment that is driven over adb."""

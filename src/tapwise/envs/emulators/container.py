@@ -1,0 +1,175 @@
+"""One emulator's container, from start to removal. Every method blocks."""
+
+import logging
+import re
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from docker.errors import APIError, NotFound
+
+from tapwise.core import ConfigError, EnvError
+from tapwise.envs.adb.device import Device
+from tapwise.envs.adb.server import failures
+from tapwise.envs.emulators import credentials, engine, exits, host, ports
+from tapwise.envs.emulators.settings import EmulatorSettings
+
+log = logging.getLogger(__name__)
+
+_LOG_LINES = 10
+_SNAPSHOT = "tapwise"
+
+
+class Container:
+    """Started once. `remove` may come from any thread at any moment, and ends whatever the others wait for."""
+
+    device: Device  # from `start` on
+
+    def __init__(self, settings: EmulatorSettings) -> None:
+        self._settings, self._preset = settings, settings.layout
+        self.name = f"tapwise-{uuid.uuid4().hex[:12]}"
+        self._port, self._secrets = 0, dict[str, str]()
+        self._hold: socket.socket | None = None
+        self._lock, self._removed = threading.Lock(), threading.Event()
+        exits.watch(self.remove)
+
+    def start(self) -> None:
+        """Until Android has booted, and its snapshot is known to load."""
+        self._run()
+        self._wait_for_boot("did not boot")
+        for arguments in self._preset.after_boot:
+            self._adb("could not be set up", *arguments)
+        if self._settings.reset == "snapshot":
+            if not self._settings.snapshot:
+                self._adb("did not save a snapshot", "emu", "avd", "snapshot", "save", _SNAPSHOT)
+            self.restore()
+
+    def restore(self) -> None:
+        name = self._settings.snapshot or _SNAPSHOT
+        self._adb(f"did not load its snapshot {name!r}", "emu", "avd", "snapshot", "load", name)
+        self._wait_for_boot(f"did not come back from its snapshot {name!r}")
+
+    def check(self) -> None:
+        """Raise if it has died. A connection that dropped for a moment is given time to return."""
+        self._wait_for_boot("died", min(self._settings.boot_timeout, 30))
+
+    def remove(self) -> None:
+        self._removed.set()
+        with self._lock:
+            if self._hold:
+                try:
+                    with engine.connect() as client:
+                        engine.remove(client, self.name)
+                except EnvError as error:
+                    log.warning("%s is left behind; run `tapwise devices clean` (%s)", self.name, error)
+                self._hold.close()
+                self._hold = None
+            exits.forget(self.remove)
+
+    def _run(self) -> None:
+        with self._lock, engine.connect() as client:
+            if self._removed.is_set():
+                raise EnvError(f"{self.name} was removed before it started")
+            # A crashed run's container may have stopped or be booting, so its ports can look free.
+            taken = {other.port for other in engine.listed(client)}
+            self._port, self._hold = ports.reserve(self._settings.first_port, taken)
+            if self._preset.reach == "server":
+                self.device = Device(f"{ports.LOOPBACK}:{self._port}/{self._preset.serial}")
+            else:
+                self.device = Device(f"{host.adb_server(self._settings)}/emulator-{self._port}")
+                key = credentials.adb_key()
+                self._secrets = {"TOKEN": credentials.console_token()} | ({"ADBKEY": key} if key else {})
+            try:
+                client.containers.create(self._settings.full_image, **self._arguments()).start()
+            except APIError as error:
+                if str(host.KVM) in str(error.explanation):
+                    raise ConfigError(f"the Docker engine's machine has no {host.KVM}; {host.KVM_FIX}") from None
+                raise
+
+    def _arguments(self) -> dict[str, Any]:
+        port, environment = self._port, self._settings.environment | self._secrets
+        network: dict[str, Any]
+        if self._preset.reach == "host":
+            network = {"network_mode": "host"}
+            environment |= {"ADB_PORT": str(port + 1), "GRPC_PORT": str(port + 2)}
+            environment["ANDROID_ADB_SERVER_PORT"] = str(self.device.server.port)
+            if "ADBKEY" in environment:  # MobileRL's two runners give it under different names
+                environment["ADB_KEY"] = environment["ADBKEY"]
+        else:
+            inside = (5037,) if self._preset.reach == "server" else (5554, 5555, 8554)
+            network = {"ports": {f"{inner}/tcp": (ports.LOOPBACK, port + i) for i, inner in enumerate(inside)}}
+        return network | {
+            "name": self.name,
+            "labels": engine.labels(self.name, port),
+            "command": self._settings.command or list(self._preset.command) or None,
+            "environment": environment,
+            "devices": [f"{host.KVM}:{host.KVM}:rwm"],
+            "privileged": self._settings.privileged,
+            "init": True,
+        }
+
+    def _wait_for_boot(self, failure: str, timeout: float | None = None) -> None:
+        timeout = timeout or self._settings.boot_timeout
+        deadline, pause = time.monotonic() + timeout, 0.05
+        while problem := self._not_ready():
+            if ended := self._ended():
+                raise self._failure(failure, ended)
+            if time.monotonic() >= deadline:
+                raise self._failure(failure, f"after {timeout:g} s, {problem}")
+            if self._removed.wait(pause := min(2 * pause, 2)):
+                raise EnvError(f"{self.name} was removed")
+
+    def _not_ready(self) -> str | None:
+        server = self.device.server
+        try:
+            if (state := server.states().get(self.device.serial)) != "device":
+                if self._preset.reach != "server":
+                    # An emulator says this to the adb server itself, but from a container it may reach another one.
+                    with failures(str(server), "hearing of an emulator"), server.make_connection() as connection:
+                        connection.send_command(f"host:emulator:{self._port + 1}")
+                return f"adb lists it as {state}" if state else "adb does not list it"
+            if self.device.shell(["getprop", "sys.boot_completed"]) != "1":
+                return "Android is still starting; a busy machine needs a longer env.emulators.boot_timeout"
+            if self.device.shell(["getprop", "init.svc.bootanim"]) == "running":
+                return "the boot animation is still running"
+        except EnvError as error:
+            return str(error).partition("; ")[0]  # its advice is for a phone on a cable
+        return None
+
+    def _ended(self) -> str | None:
+        with engine.connect() as client:
+            try:
+                state = client.api.inspect_container(self.name)["State"]
+            except NotFound:
+                return "its container is gone"
+        if state["Running"]:
+            return None
+        return f"its container exited with code {state['ExitCode']}" + (", out of memory" if state["OOMKilled"] else "")
+
+    def _adb(self, failure: str, *arguments: str) -> None:
+        """With the container's own adb, which can always reach the console and has its token."""
+        command = [self._preset.adb, "-s", self._preset.serial or self.device.serial, *arguments]
+        with engine.connect() as client:
+            try:  # the SDK would wait for ever
+                status, output = client.containers.get(self.name).exec_run(
+                    ["timeout", f"{self._settings.boot_timeout:g}", *command]
+                )
+            except APIError as error:
+                raise self._failure(failure, self._ended() or str(error.explanation)) from None
+        said = output.decode(errors="replace").strip()
+        # `adb emu` exits with 0 whatever the console answers.
+        if status or (arguments[0] == "emu" and (re.search("^KO", said, re.M) or not said.endswith("OK"))):
+            raise self._failure(
+                failure, f"`adb {' '.join(arguments)}` ended with status {status}: {said or 'no reply'}"
+            )
+
+    def _failure(self, failure: str, cause: str) -> EnvError:
+        tail = ""
+        with suppress(EnvError), engine.connect() as client:
+            tail = client.api.logs(self.name, tail=_LOG_LINES).decode(errors="replace").strip()
+        text = f"{self.device.serial} in {self.name} {failure}: {cause}" + (f". Its log ends:\n{tail}" if tail else "")
+        first, *lines = credentials.redact(text, self._secrets.values()).splitlines()
+        return EnvError("\n".join([first, *(f"  {line:.300}" for line in lines)]))

@@ -1,0 +1,48 @@
+"""The `[env.emulators]` table."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from tapwise.core.settings import Settings, suggest
+from tapwise.envs.emulators.presets import PRESETS, Preset
+
+_SECRETS = {"ADBKEY", "ADB_KEY", "TOKEN"}
+
+
+class EmulatorSettings(Settings):
+    image: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@-]*$")  # or the name of one of MobileRL's presets
+    preset: str | None = None  # None: told by the image's name
+    command: list[str] = Field(default_factory=list)  # empty: the preset's, or the image's own
+    environment: dict[str, str] = Field(default_factory=dict)
+    privileged: bool = False
+    reset: Literal["container", "snapshot", "none"] = "container"
+    snapshot: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.-]+$")  # None: one is saved after boot
+    boot_timeout: float = Field(default=300, gt=0, le=86400)
+    replacements: int = Field(default=2, ge=0)  # of one device, with no sound episode in between
+    memory_gb: float = Field(default=5, ge=0)
+    disk_gb: float = Field(default=30, ge=0)
+    adb_port: int | None = Field(default=None, ge=1, le=65535)  # None: the usual adb server
+    first_port: int = Field(default=14560, ge=1024, le=65532, multiple_of=4)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.preset is not None and self.preset not in PRESETS:
+            raise ValueError(f"unknown preset {self.preset!r}, {suggest(self.preset, PRESETS)}")
+        if self.snapshot and self.reset != "snapshot":
+            raise ValueError(f'snapshot is set, so reset must be "snapshot", not "{self.reset}"')
+        if secrets := sorted(_SECRETS & self.environment.keys()):
+            raise ValueError(
+                f"environment is stored with the run, so it must not hold {secrets[0]}; containers are given "
+                "~/.android/adbkey and ~/.emulator_console_auth_token"
+            )
+        return self
+
+    @property
+    def full_image(self) -> str:
+        return (self.image in PRESETS and PRESETS[self.image].image) or self.image
+
+    @property
+    def layout(self) -> Preset:
+        name = self.image.rpartition("/")[2]  # a mirror or a tag does not change what the image is
+        return PRESETS[self.preset or next((key for key in PRESETS if name.startswith(key)), "google")]
