@@ -3,6 +3,9 @@
 import difflib
 import re
 from collections.abc import Collection, Mapping
+from typing import Annotated
+
+from pydantic import AfterValidator
 
 PACKAGE = re.compile(r"[A-Za-z][A-Za-z0-9_]*(\.[A-Za-z0-9_]+)+")
 
@@ -37,6 +40,15 @@ _COMMON = {
     "Taobao|淘宝": "com.taobao.taobao",
 }
 _NOT_A_NAME = {"com", "org", "net", "android", "google", "app", "apps"}
+
+
+def _package(text: str) -> str:
+    if not PACKAGE.fullmatch(text):
+        raise ValueError(f"{text!r:.60} is not a package name, such as com.android.settings")
+    return text
+
+
+Apps = dict[str, Annotated[str, AfterValidator(_package)]]
 
 
 def _plain(name: str) -> str:

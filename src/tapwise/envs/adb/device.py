@@ -21,6 +21,7 @@ LONGEST_HOLD = 10  # seconds, of a long press or a wait
 SWIPE_MS = 400
 _DUMP = "/data/local/tmp/tapwise-ui.xml"
 _FOCUS = (r"mCurrentFocus=Window\{\S+ \S+ ([\w.]+)/", r"mFocusedApp=.*? u\d+ ([\w.]+)/")  # a popup has no package
+_ROTATION = ("accelerometer_rotation", "user_rotation")
 _VIRTUAL_HARDWARE = ("goldfish", "ranchu", "cutf_cvm", "vbox86", "redroid")
 
 T = TypeVar("T")
@@ -149,12 +150,20 @@ class Device:
 
     def launch(self, package: str) -> bool:
         """Whether it has a launcher activity to start."""
-        said = self.shell(["monkey", "-p", package, "-c", "android.intent.category.LAUNCHER", 1], check=False)
+        # monkey unlocks the screen's rotation as it exits.
+        rotation = {key: self.query(["settings", "get", "system", key]) for key in _ROTATION}
+        monkey = ["monkey", "-p", package, "-c", "android.intent.category.LAUNCHER"]
+        if "SYS_KEYS" in (said := self.shell([*monkey, 1], check=False)):  # it refuses a device with no hardware keys
+            said = self.shell([*monkey, "--pct-syskeys", 0, 1], check=False)
+        for key, value in rotation.items() if rotation["accelerometer_rotation"] == "0" else ():
+            self.shell(["settings", "put", "system", key, value if value.isdecimal() else 0])
+        if "Events injected" not in said and "No activities found" not in said:
+            raise EnvError(f"{self.serial} could not start {package}: {said[-200:]!r}; restart the device")
         return "Events injected" in said
 
     def act(self, action: Action, size: tuple[int, int], apps: Mapping[str, str] | None = None) -> None:
         """Do it once, on a screen of this size. An app or a key that does not exist changes nothing."""
-        points = [min(max(round(v), 0), end - 1) for point in action.points for v, end in zip(point, size, strict=True)]
+        points = [min(max(int(v), 0), end - 1) for point in action.points for v, end in zip(point, size, strict=True)]
         seconds, text = min(action.time or 0, LONGEST_HOLD), action.text or ""
         match action.name:
             case "click":

@@ -8,15 +8,17 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from filelock import BaseFileLock
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from tapwise.core import Action, DeviceLostError, EnvError, Observation, Reply, Screenshot, Task
 from tapwise.core.settings import Settings
-from tapwise.envs.adb.apps import PACKAGE, name_of
+from tapwise.envs.adb.apps import Apps, name_of
 from tapwise.envs.adb.device import Device
 from tapwise.envs.adb.lease import lease, lease_any, refuse_physical
 from tapwise.envs.adb.server import TIMEOUT, parse_address
 from tapwise.envs.base import BaseEnv
+
+SETTLE, QUIET, BOOT_TIMEOUT = 3.0, 0.3, 60.0  # seconds
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,14 +30,7 @@ class _Options(Settings):
     quiet: float = Field(ge=0)
     boot_timeout: float = Field(ge=0, le=86400)
     timeout: float = Field(gt=0, le=86400)
-    apps: dict[str, str]
-
-    @field_validator("apps")
-    @classmethod
-    def _packages(cls, apps: dict[str, str]) -> dict[str, str]:
-        if wrong := [package for package in apps.values() if not PACKAGE.fullmatch(package)]:
-            raise ValueError(f"{wrong[0]!r} is not a package name, such as com.android.settings")
-        return apps
+    apps: Apps
 
 
 class AdbEnv(BaseEnv):
@@ -51,10 +46,10 @@ class AdbEnv(BaseEnv):
         self,
         address: str | None = None,
         physical: bool = False,
-        settle: float = 3.0,
-        quiet: float = 0.3,
+        settle: float = SETTLE,
+        quiet: float = QUIET,
         apps: Mapping[str, str] | None = None,
-        boot_timeout: float = 60.0,
+        boot_timeout: float = BOOT_TIMEOUT,
         timeout: float = TIMEOUT,
     ) -> None:
         waits = {"settle": settle, "quiet": quiet, "boot_timeout": boot_timeout, "timeout": timeout}

@@ -11,7 +11,7 @@ ADB_KEYBOARD = "com.android.adbkeyboard/.AdbIME"
 BIND_SECONDS = 1.0  # a keyboard that was just chosen misses broadcasts, and nothing tells when it starts to listen
 _CHUNK = 500  # characters a command, well inside adb's limit on a line
 _KEYS = {"DELETE": "DEL", "BACKSPACE": "DEL", "RETURN": "ENTER", "ESC": "ESCAPE", "RECENTS": "APP_SWITCH"}
-_CTRL, _A = 113, 29
+_CTRL, _A, _MOVE_END, _DEL = 113, 29, 123, 67
 
 
 class Keyboard:
@@ -25,14 +25,19 @@ class Keyboard:
         if name == "CLEAR":
             self.clear()
         elif re.fullmatch(r"[0-9]{1,3}|KEYCODE_[A-Z0-9_]{1,40}", name):
-            self._shell(["input", "keyevent", name], check=False)
+            self._shell(["input", "keyevent", name])
         elif re.fullmatch(r"[A-Z][A-Z0-9_]{0,40}", name):
-            self._shell(["input", "keyevent", f"KEYCODE_{_KEYS.get(name, name)}"], check=False)
+            self._shell(["input", "keyevent", f"KEYCODE_{_KEYS.get(name, name)}"])
 
     def clear(self) -> None:
         """Empty the focused field."""
-        self._shell(["input", "keycombination", _CTRL, _A])
-        self.press("DEL")
+        # Before Android 13, `input` cannot hold Ctrl down.
+        level = self._shell(["getprop", "ro.build.version.sdk"])
+        if level.isdecimal() and int(level) >= 33:
+            self._shell(["input", "keycombination", _CTRL, _A])
+            self._shell(["input", "keyevent", _DEL])
+        else:
+            self._shell(["input", "keyevent", _MOVE_END, *[_DEL] * _CHUNK])
 
     def type(self, text: str) -> None:
         """Insert at the caret."""

@@ -35,11 +35,18 @@ class _Connection(AdbConnection):
 
 
 class Server(AdbClient):
+    _version = 0
+
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
 
     def make_connection(self, timeout: float | None = None) -> AdbConnection:
         return _Connection(self.host, self.port, timeout or TIMEOUT)
+
+    def server_version(self) -> int:
+        """adbutils would ask again before every command, on a connection of its own."""
+        self._version = self._version or super().server_version()
+        return self._version
 
     def states(self) -> dict[str, str]:
         """Each serial's state, such as `device`, `offline` or `unauthorized`."""

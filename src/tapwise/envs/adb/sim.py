@@ -1,0 +1,60 @@
+"""The simulator's tasks, played over the adb protocol against `tapwise sim --adb-port`."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from tapwise.core import Action, DeviceLostError, Observation, Reply, Task
+from tapwise.envs.adb.device import retried
+from tapwise.envs.adb.env import BOOT_TIMEOUT, AdbEnv
+from tapwise.envs.adb.server import TIMEOUT
+from tapwise.envs.sim import SimEnv
+
+_NO_SUCH_COMMAND = 127
+
+
+class SimAdbEnv(AdbEnv):
+    """Scored as `SimEnv` is. The simulated screen never animates, so one capture is enough."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        suite: str = "starter",
+        boot_timeout: float = BOOT_TIMEOUT,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        super().__init__(address, settle=0, boot_timeout=boot_timeout, timeout=timeout)
+        self._templates = SimEnv(suite).templates()
+
+    def templates(self) -> dict[str, int]:
+        return self._templates
+
+    async def set_up(self, task: Task) -> str:
+        if (await self.call(retried, lambda: self.device.run("tapwise-task list"))).returncode == _NO_SUCH_COMMAND:
+            raise DeviceLostError(f"{self.device.serial} is no simulated phone; start `tapwise sim --adb-port N`")
+        return (await self.call(self._ask, "reset", task.template, task.seed))["goal"]
+
+    async def step(self, reply: Reply) -> Observation:
+        if reply.action and reply.action.name == "answer":
+            reply = replace(reply, action=Action("wait"))
+        return await super().step(reply)
+
+    def perform(self, action: Action) -> None:
+        """The phone has no clock: its toast lasts for one action, and `sleep` is an action that does nothing else."""
+        if action.name in ("wait", "open", "key"):
+            self.device.shell(["sleep", 0])
+        if action.name != "wait":
+            super().perform(action)
+
+    def app_name(self, package: str) -> str:
+        return package.removeprefix("sim.").capitalize()
+
+    async def score(self) -> float:
+        return float(self.declared == "success" and (await self.call(self._ask, "check"))["passed"])
+
+    def expert(self) -> Reply:
+        step = self._ask("expert")
+        return Reply(Action.from_json(step["action_content"]), step["thought"])
+
+    def _ask(self, *words: str | int) -> Any:
+        return json.loads(self.device.query(["tapwise-task", *words]))

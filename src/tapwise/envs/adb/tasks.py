@@ -1,0 +1,94 @@
+"""Users' own tasks, on their own devices."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tapwise.core import ConfigError, DeviceLostError, EnvError, Task
+from tapwise.core.seeds import SEEDS, Split, derive_seed
+from tapwise.envs.adb.apps import find_package
+from tapwise.envs.adb.device import retried
+from tapwise.envs.adb.env import BOOT_TIMEOUT, QUIET, SETTLE, AdbEnv
+from tapwise.envs.adb.server import TIMEOUT
+from tapwise.envs.adb.task_file import read_tasks
+from tapwise.envs.base import DEFAULT_EPISODES
+
+
+class TaskFileEnv(AdbEnv):
+    def __init__(
+        self,
+        tasks: str | Path | None = None,
+        address: str | None = None,
+        physical: bool = False,
+        settle: float = SETTLE,
+        quiet: float = QUIET,
+        apps: Mapping[str, str] | None = None,
+        boot_timeout: float = BOOT_TIMEOUT,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        super().__init__(address, physical, settle, quiet, apps, boot_timeout, timeout)
+        if not isinstance(tasks, str | Path):
+            raise ConfigError("the adb environment needs a TOML file of tasks: set env.options.tasks=FILE")
+        self._path = Path(tasks).expanduser()
+        file = read_tasks(self._path)
+        self._tasks, self.apps = file.tasks, file.apps | self.apps
+
+    def templates(self) -> dict[str, int]:
+        return {name: spec.max_steps for name, spec in self._tasks.items()}
+
+    def judged(self, template: str) -> bool:
+        return self._tasks[template].judge
+
+    def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
+        """A task's seeds run on one by one, so that it repeats no instance until it has used them all."""
+        sizes = {name: size for name in templates if (size := len(self._tasks[name].instances[split]))}
+        if not sizes:
+            raise ConfigError(
+                f"{self._path} has no instance in the {split} split. Give a task parameters with at least 3 "
+                f'combinations, or `split = "{split}"`, or `split = "all"` to train and test on the same ones'
+            )
+        names, seeds = list(sizes), SEEDS[split]
+        start = seeds[derive_seed(split, *key) % (len(seeds) // 2)]
+        if count is None:
+            return [Task(name, start + i) for name in names for i in range(min(sizes[name], DEFAULT_EPISODES))]
+        return [Task(names[i % len(names)], start + i // len(names)) for i in range(count)]
+
+    async def set_up(self, task: Task) -> str:
+        self._spec = self._tasks[task.template]
+        by_split = self._spec.instances
+        # check-env plays training seeds of every task, even of one that is for testing only.
+        own = next((by_split[split] for split in SEEDS if task.seed in SEEDS[split]), None)
+        instances = own or next(filter(None, by_split.values()))
+        self._instance = instances[task.seed % len(instances)]
+        await self.call(self._prepare)
+        return self._instance.goal
+
+    def _prepare(self) -> None:
+        device, app = self.device, self._spec.app
+        package = app and find_package(app, device.packages(), self.apps)
+        if app and not package:
+            raise DeviceLostError(
+                f"{device.serial} has no app {app!r}; install it, or name its package in {self._path}"
+            )
+        device.keyboard.press("WAKEUP")
+        device.keyboard.press("HOME")
+        if package:
+            device.shell(["am", "force-stop", package])
+        for line in self._instance.setup:
+            device.shell_line(line, check=True)
+        if package and not device.launch(package):
+            raise EnvError(f"{device.serial} did not start {package}; leave `app` out and start it in `setup`")
+
+    async def score(self) -> float:
+        line = self._instance.check
+        result = await self.call(retried, lambda: self.device.run(line))
+        # 1 is how grep, test and cat say no. Anything higher is a missing command or service, or a crash.
+        if result.returncode > 1:
+            said = result.output.decode(errors="replace").strip()
+            raise EnvError(
+                f"{self.device.serial}: the check {line!r:.200} exited with {result.returncode}: {said!r:.300}"
+            )
+        return float(result.stdout.decode(errors="replace").strip() == self._instance.expect)
+
+    def details(self) -> dict[str, Any]:
+        return {"app": self._spec.app} if self._spec.app else {}

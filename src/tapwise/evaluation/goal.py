@@ -1,0 +1,143 @@
+"""One goal on one device, from whatever is on its screen."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tapwise.core import ConfigError, EnvError, Episode, Reply, ServerError, Step, StopReason, Task
+from tapwise.core.files import write_json
+from tapwise.core.types import Turn
+from tapwise.data.writing import append_episodes, store_screenshot
+from tapwise.envs.adb.env import AdbEnv
+from tapwise.envs.adb.server import parse_address
+from tapwise.envs.settings import EnvSettings
+from tapwise.evaluation.folder import EPISODES, SUMMARY
+from tapwise.evaluation.scores import versions
+from tapwise.policies import load_policy
+from tapwise.policies.base import Policy
+from tapwise.policies.settings import PolicyOptions
+from tapwise.rollout.episode import run_episode
+from tapwise.rollout.patches import Patches
+
+
+class _GoalEnv(AdbEnv):
+    async def set_up(self, task: Task) -> str:
+        return self.goal
+
+
+class _NoChecker:
+    """Stands where the judge would, and leaves the episode with no reward: the agent's own word is no success."""
+
+    async def score(self, episode: Episode) -> Episode:
+        return episode
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+
+class _DeclinedError(Exception):
+    pass
+
+
+class _Asker:
+    """Keeps the steps too, since the loop returns none when it is cut short."""
+
+    def __init__(self, policy: Policy, show: Callable[[int, Step], object], approve: Callable[[], bool] | None) -> None:
+        self._policy, self._show, self._approve = policy, show, approve
+        self.steps: list[Step] = []
+
+    async def __call__(self, turn: Turn) -> Reply | None:
+        if reply := (await self._policy.act([turn]))[0]:
+            self._show(len(self.steps) + 1, step := Step(turn.observation, reply))
+            acts = reply.action and reply.action.name not in ("answer", "terminate")
+            if acts and self._approve and not self._approve():
+                raise _DeclinedError
+            self.steps.append(step)
+        return reply
+
+
+def run_goal(
+    goal: str,
+    policy: str,
+    out: Path | str,
+    device: str | None = None,
+    max_steps: int = 30,
+    temperature: float = 0,
+    options: dict[str, Any] | None = None,
+    env_options: dict[str, Any] | None = None,
+    show: Callable[[int, Step], object] = lambda number, step: None,
+    approve: Callable[[], bool] | None = None,
+    yes: bool = False,
+) -> dict[str, Any]:
+    """Write `episodes.jsonl`, the screenshots and `summary.json` to `out`, however it ends, and return the summary.
+
+    `device` is an address, and may be left out if there is only one. `show` sees each step before it is carried out.
+    On a physical phone `approve` is then asked, unless `yes`; with neither, the phone is refused.
+    """
+    out, chosen = Path(out), PolicyOptions.parse(options or {}, "policy")
+    if not (goal.strip() and max_steps >= 1 and 0 <= temperature < 1e6):
+        raise ConfigError("give a goal, at least 1 step and a temperature of at least 0")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ConfigError(f"{out} is not an empty folder; choose another")
+    table = {"name": f"{__name__}:_GoalEnv", "options": env_options or {}, "addresses": [_address(device)]}
+    settings = EnvSettings.parse(table, "env")
+    env: Any = settings.model_copy(update={"options": settings.options | {"physical": True}}).make()
+    env.goal = goal
+    with asyncio.Runner() as runner:
+        try:
+            runner.run(env.connect())
+            physical = not env.device.is_emulator
+            if physical and not (yes or approve):
+                raise ConfigError(
+                    f"{env.device.serial} is a physical phone, and there is no terminal to ask before each action; "
+                    "with --yes the model acts unasked"
+                )
+            agent = load_policy(policy, temperature, options=chosen)
+            env.tree_need = agent.tree_need
+            out.mkdir(parents=True, exist_ok=True)
+            ask = _Asker(agent, show, approve if physical and not yes else None)
+            episode, ended, failure = _play(runner, env, ask, max_steps)
+            summary = {"format_version": 1, "goal": goal, "device": env.device.address, "physical": physical}
+            summary |= {"ended": ended, "steps": len(episode.steps), "success": None, "error": episode.error}
+            summary |= {"declared": env.declared, "answer": env.answer, "max_steps": max_steps}
+            summary |= {"policy": agent.describe(), "env": {"options": settings.options}, "versions": versions()}
+            if episode.steps or not failure:
+                summary["last_screenshot"] = store_screenshot(out, env.observation.screenshot)
+                append_episodes(out / EPISODES, [episode])
+                write_json(out / SUMMARY, summary)
+        finally:
+            runner.run(env.close())
+    if failure:
+        raise failure
+    return summary
+
+
+def _address(device: str | None) -> str:
+    server, serial = parse_address(device)
+    serials = list(server.states())
+    if serial not in serials and (serial or len(serials) != 1):
+        listed = ", ".join(serials) or "none; plug in a phone and allow USB debugging, or start an emulator"
+        problem = f"there is no device {serial!r}" if serial else "name a device with --device"
+        raise ConfigError(f"{problem}: the adb server at {server} has {listed}")
+    return f"{server}/{serial or serials[0]}"
+
+
+def _play(runner: asyncio.Runner, env: Any, ask: _Asker, budget: int) -> tuple[Episode, str, BaseException | None]:
+    """The episode, how it ended, and what to raise once it is saved."""
+    playing = runner.get_loop().create_task(
+        run_episode(env, ask, Task("goal", 0), 0, budget, EnvSettings(name="adb"), Patches(), _NoChecker())
+    )
+    try:
+        # Not `runner.run`, whose handler of Ctrl-C would not interrupt a prompt or a local model.
+        episode = replace(runner.get_loop().run_until_complete(playing), task=None)
+    except (KeyboardInterrupt, Exception) as error:
+        playing.cancel()
+        runner.get_loop().run_until_complete(asyncio.gather(playing, return_exceptions=True))
+        stop = StopReason.ENV_ERROR if isinstance(error, EnvError) else None
+        ended = {_DeclinedError: "declined", KeyboardInterrupt: "interrupted"}.get(type(error), stop or "error")
+        episode = Episode(env.goal, tuple(ask.steps), None, stop, None, "adb", str(error) or ended)
+        return episode, str(ended), None if ended == "declined" else error
+    kind = EnvError if episode.stop == StopReason.ENV_ERROR else ServerError
+    return episode, str(episode.stop), kind(episode.error) if episode.error else None
