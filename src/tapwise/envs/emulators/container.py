@@ -20,7 +20,9 @@ from tapwise.envs.emulators.settings import EmulatorSettings
 log = logging.getLogger(__name__)
 
 _LOG_LINES = 10
+_GRACE = 30.0  # seconds, for a connection that dropped to come back
 _SNAPSHOT = "tapwise"
+_PUBLISHED = {"ports": (5554, 5555, 8554), "host": (), "server": (5554, 5037)}  # in the order of the block
 
 
 class Container:
@@ -40,8 +42,8 @@ class Container:
         """Until Android has booted, and its snapshot is known to load."""
         self._run()
         self._wait_for_boot("did not boot")
-        for arguments in self._preset.after_boot:
-            self._adb("could not be set up", *arguments)
+        if self._preset.after_boot:
+            self._adb("could not be set up", "shell", self._preset.after_boot)
         if self._settings.reset == "snapshot":
             if not self._settings.snapshot:
                 self._adb("did not save a snapshot", "emu", "avd", "snapshot", "save", _SNAPSHOT)
@@ -53,8 +55,8 @@ class Container:
         self._wait_for_boot(f"did not come back from its snapshot {name!r}")
 
     def check(self) -> None:
-        """Raise if it has died. A connection that dropped for a moment is given time to return."""
-        self._wait_for_boot("died", min(self._settings.boot_timeout, 30))
+        """Raise if it has died."""
+        self._wait_for_boot("died", _GRACE)
 
     def remove(self) -> None:
         self._removed.set()
@@ -76,12 +78,13 @@ class Container:
             # A crashed run's container may have stopped or be booting, so its ports can look free.
             taken = {other.port for other in engine.listed(client)}
             self._port, self._hold = ports.reserve(self._settings.first_port, taken)
+            self._secrets = {"TOKEN": credentials.console_token()}
             if self._preset.reach == "server":
-                self.device = Device(f"{ports.LOOPBACK}:{self._port}/{self._preset.serial}")
+                server = f"{ports.LOOPBACK}:{self._port + 1}"
             else:
-                self.device = Device(f"{host.adb_server(self._settings)}/emulator-{self._port}")
-                key = credentials.adb_key()
-                self._secrets = {"TOKEN": credentials.console_token()} | ({"ADBKEY": key} if key else {})
+                server = str(host.adb_server(self._settings))
+                self._secrets |= {"ADBKEY": key} if (key := credentials.adb_key()) else {}
+            self.device = Device(f"{server}/emulator-{self._port}")
             try:
                 client.containers.create(self._settings.full_image, **self._arguments()).start()
             except APIError as error:
@@ -91,17 +94,17 @@ class Container:
 
     def _arguments(self) -> dict[str, Any]:
         port, environment = self._port, self._settings.environment | self._secrets
-        network: dict[str, Any]
         if self._preset.reach == "host":
-            network = {"network_mode": "host"}
             environment |= {"ADB_PORT": str(port + 1), "GRPC_PORT": str(port + 2)}
             environment["ANDROID_ADB_SERVER_PORT"] = str(self.device.server.port)
             if "ADBKEY" in environment:  # MobileRL's two runners give it under different names
                 environment["ADB_KEY"] = environment["ADBKEY"]
-        else:
-            inside = (5037,) if self._preset.reach == "server" else (5554, 5555, 8554)
-            network = {"ports": {f"{inner}/tcp": (ports.LOOPBACK, port + i) for i, inner in enumerate(inside)}}
-        return network | {
+        elif self._preset.reach == "server":
+            environment |= {"CONSOLE_PORT": str(port), "ADB_PORT": str(port + 1)}
+        published = enumerate(_PUBLISHED[self._preset.reach], port)
+        return {
+            "network_mode": "host" if self._preset.reach == "host" else None,
+            "ports": {f"{inner}/tcp": (ports.LOOPBACK, outer) for outer, inner in published},
             "name": self.name,
             "labels": engine.labels(self.name, port),
             "command": self._settings.command or list(self._preset.command) or None,
@@ -126,10 +129,9 @@ class Container:
         server = self.device.server
         try:
             if (state := server.states().get(self.device.serial)) != "device":
-                if self._preset.reach != "server":
-                    # An emulator says this to the adb server itself, but from a container it may reach another one.
-                    with failures(str(server), "hearing of an emulator"), server.make_connection() as connection:
-                        connection.send_command(f"host:emulator:{self._port + 1}")
+                # An emulator says this to the adb server itself, but from a container it may reach another one.
+                with failures(str(server), "hearing of an emulator"), server.make_connection() as connection:
+                    connection.send_command(f"host:emulator:{self._port + 1}")
                 return f"adb lists it as {state}" if state else "adb does not list it"
             if self.device.shell(["getprop", "sys.boot_completed"]) != "1":
                 return "Android is still starting; a busy machine needs a longer env.emulators.boot_timeout"

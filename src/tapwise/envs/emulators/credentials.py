@@ -1,8 +1,11 @@
 """The adb key and the console token, which go to containers and nowhere else."""
 
+import os
 import re
 import secrets
+import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from tapwise.core import ConfigError
@@ -25,8 +28,11 @@ def console_token() -> str:
     """`adb emu` reads this file, so the containers must share it. Like the emulator, write it if it is missing."""
     path = Path.home() / ".emulator_console_auth_token"
     if not path.exists():
-        path.touch(0o600)
-        path.write_text(secrets.token_hex(16))
+        # Several emulators start at once: the first link wins, and none reads a half-written file.
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as new, suppress(FileExistsError):
+            new.write(secrets.token_hex(16))
+            new.flush()
+            os.link(new.name, path)
     if not (token := _read(path)):
         raise ConfigError(f"{path} is empty, which leaves a container without a console; delete it to get a new one")
     return token
