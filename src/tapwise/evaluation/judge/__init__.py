@@ -1,12 +1,6 @@
 """MobileRL's reward model, for tasks that have no checker."""
 
-from tapwise.core.settings import Settings
-from tapwise.rollout.episode import Judge
+from tapwise.evaluation.judge.panel import make_judge
+from tapwise.evaluation.judge.settings import JudgeSettings
 
-
-class JudgeSettings(Settings):
-    reward: bool = False  # in RL, score every training rollout by the judge, also where there is a checker
-
-
-def make_judge(settings: JudgeSettings) -> Judge | None:
-    return None
+__all__ = ["JudgeSettings", "make_judge"]

@@ -1,0 +1,35 @@
+"""A recipe's `[judge]` table."""
+
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from tapwise.core.settings import Settings
+from tapwise.policies.settings import PolicyOptions
+
+
+class JudgeModel(PolicyOptions):
+    policy: str = Field(min_length=1)  # a base URL, a model folder or a hub id
+    probe: bool = True  # ask a server for its list of models before any work starts
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    tile_pixels: int | None = Field(default=None, ge=16)
+
+
+class JudgeSettings(Settings):
+    models: list[JudgeModel] = Field(default_factory=list)
+    min_votes: int = Field(default=1, ge=1)  # with fewer verdicts than this, the vote has none
+    reward: bool = False  # in RL, score every training rollout by the judge, also where there is a checker
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _tables(cls, value: Any) -> Any:
+        entries = value if isinstance(value, list) else [value]
+        return [{"policy": entry} if isinstance(entry, str) else entry for entry in entries]
+
+    @model_validator(mode="after")
+    def _enough_models(self) -> Self:
+        if self.reward and not self.models:
+            raise ValueError("reward = true needs a judge; set judge.models")
+        if self.min_votes > max(1, len(self.models)):
+            raise ValueError(f"min_votes is {self.min_votes}, but judge.models names {len(self.models)}")
+        return self
