@@ -56,7 +56,7 @@ def _fill_line(line: str, values: Mapping[str, str]) -> str:
 
 
 class TaskSpec(Settings):
-    goal: str = Field(pattern=r"\S")
+    goal: str
     app: str | None = None
     setup: list[str] = Field(default_factory=list)
     max_steps: int = Field(default=20, ge=1)
@@ -65,6 +65,13 @@ class TaskSpec(Settings):
     judge: bool = False
     split: Literal["train", "validation", "test", "all"] | None = None
     parameters: dict[str, list[dict[str, str]]] = Field(default_factory=dict)  # each choice, by placeholder
+
+    @field_validator("goal")
+    @classmethod
+    def _worded(cls, goal: str) -> str:
+        if not goal.strip():
+            raise ValueError("it is empty")
+        return goal
 
     @field_validator("setup", mode="before")
     @classmethod
@@ -127,9 +134,11 @@ class TaskSpec(Settings):
     def instances(self) -> dict[Split, list[Instance]]:
         """No instance is in two splits, unless `split` is `all`. With too few to share out, they are for testing."""
         combinations = itertools.product(*self.parameters.values())
-        distinct = {self._instance({k: v for choice in chosen for k, v in choice.items()}) for chosen in combinations}
-        # The check is left out of the order, so that mending it moves no instance to another split.
-        every = sorted(distinct, key=lambda instance: (derive_seed(instance.goal, *instance.setup), instance))
+        values = (sorted(pair for choice in chosen for pair in choice.items()) for chosen in combinations)
+        # Shuffled by the values alone, so that rewording a goal or a command moves no instance to another split.
+        shuffled = sorted(values, key=lambda pairs: derive_seed(*itertools.chain(*pairs)))
+        instances = (self._instance(dict(pairs)) for pairs in shuffled)
+        every = list({(instance.goal, instance.setup): instance for instance in instances}.values())
         if self.split or len(every) < len(SEEDS):
             return {split: every if (self.split or "test") in (split, "all") else [] for split in SEEDS}
         test, validation = math.ceil(len(every) / 5), math.ceil(len(every) / 10)
