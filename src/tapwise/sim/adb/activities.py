@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-import contextlib
+from contextlib import suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -52,20 +52,33 @@ def _start(device: SimDevice, words: list[str]) -> Result:
 
 
 def _broadcast(device: SimDevice, words: list[str]) -> Result:
-    action = dict(pairwise(words)).get("-a")
-    if action is None:
+    options, extras = {}, {}
+    while words and words[0].startswith("-"):
+        flag, *words = words
+        count = 2 if flag == "-e" or flag.startswith("--e") else int(len(flag) == 2 or flag == "--user")
+        if len(words) < count:
+            raise CommandError(f'java.lang.IllegalArgumentException: Argument expected after "{flag}"', 255)
+        if flag in ("-e", "--es"):
+            extras[words[0]] = words[1]
+        options[flag], words = "".join(words[:count]), words[count:]
+    if "-a" not in options:
         raise CommandError("java.lang.IllegalArgumentException: No intent supplied", 255)
-    extras = {words[i + 1]: words[i + 2] for i, word in enumerate(words[:-2]) if word in ("--es", "-e")}
-    if current_keyboard(device) == ADB_KEYBOARD:
-        if action == "ADB_CLEAR_TEXT":
-            inputs.clear(device)
-        elif action == "ADB_INPUT_TEXT" and "msg" in extras:
-            inputs.write(device, extras["msg"])
-        elif action == "ADB_INPUT_B64" and "msg" in extras:
-            with contextlib.suppress(ValueError):
-                inputs.write(device, base64.b64decode(extras["msg"] + "==").decode(errors="replace"))
-    intent = f"act={action} flg=0x400000{' (has extras)' if extras else ''}"
+    # A stray word, such as the rest of an unquoted message, names the only package that gets the broadcast.
+    package = words[0] if words else options.get("-p")
+    if current_keyboard(device) == ADB_KEYBOARD and package in (None, _KEYBOARD_PACKAGE):
+        _deliver(device, options["-a"], extras.get("msg"))
+    intent = f"act={options['-a']} flg=0x400000" + f" pkg={package}" * bool(package) + " (has extras)" * bool(extras)
     return f"Broadcasting: Intent {{ {intent} }}\nBroadcast completed: result=0\n", 0
+
+
+def _deliver(device: SimDevice, action: str, message: str | None) -> None:
+    if action == "ADB_CLEAR_TEXT":
+        inputs.clear(device)
+    elif action == "ADB_INPUT_TEXT" and message is not None:
+        inputs.write(device, message)
+    elif action == "ADB_INPUT_B64" and message is not None:
+        with suppress(ValueError):
+            inputs.write(device, base64.b64decode(message + "==").decode(errors="replace"))
 
 
 def _am(device: SimDevice, argv: Argv) -> Result:

@@ -1,4 +1,4 @@
-"""The lines of dumpsys that clients parse, as Android 13 words them."""
+"""The lines of dumpsys that clients parse."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _window(device: SimDevice, section: str) -> str:
         f"  mFocusedApp={_record(device)}\n"
         f"    mCurrentRotation=ROTATION_{90 * device.rotation}\n"
     )
-    # Since Android 10 the `windows` section no longer names the focus.
+    # On current Android the `windows` section no longer names the focus.
     windows = f"WINDOW MANAGER WINDOWS (dumpsys window windows)\n  Window #0 {window}:\n    mDisplayId=0\n"
     return {"displays": displays, "windows": windows}.get(section, displays + windows)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal
 
 from tapwise.core import Action
-from tapwise.core.actions import Point, is_number
+from tapwise.core.actions import Point
 from tapwise.sim.adb.shell import Argv, CommandError, Result
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ _NAMES = (
 )
 _NUMBERS = {str(number): name for number, name in _NAMES.items()}
 MAX_FIELD = 10_000
+_FAR = 100_000  # pixels
 
 
 def write(device: SimDevice, text: str) -> None:
@@ -66,13 +67,14 @@ def _press(device: SimDevice, key: str) -> None:
         device.act(Action("wait"))
 
 
-def _points(device: SimDevice, words: list[str]) -> list[Point]:
+def _points(device: SimDevice, command: str, words: list[str], duration: str = "0") -> list[Point]:
     try:
+        int(duration)
         numbers = [float(word) for word in words]
     except ValueError:
         numbers = []
-    if not (numbers and all(is_number(100 * number) for number in numbers)):
-        raise _thrown("input", f'NumberFormatException: For input string: "{" ".join(words)}"')
+    if not (numbers and all(abs(number) < _FAR for number in numbers)):
+        raise _thrown(command, f"IllegalArgumentException: Error: Invalid arguments for command: {command}")
     return [device.display.to_phone(x, y) for x, y in zip(numbers[::2], numbers[1::2], strict=True)]
 
 
@@ -84,11 +86,9 @@ def _input(device: SimDevice, argv: Argv) -> Result:
     words = argv[2:] if argv[1:] and argv[1] in _SOURCES else argv[1:]
     match words[2:] if words[:1] == ["-d"] else words:
         case ["tap", x, y, *_]:
-            device.act(Action("click", *_points(device, [x, y])))
-        case ["swipe" | "draganddrop", x1, y1, x2, y2, *rest]:
-            if rest and not rest[0].removeprefix("-").isdigit():
-                raise _thrown("swipe", f'NumberFormatException: For input string: "{rest[0]}"')
-            start, end = _points(device, [x1, y1, x2, y2])
+            device.act(Action("click", _points(device, "tap", [x, y])[0]))
+        case ["swipe" | "draganddrop" as command, x1, y1, x2, y2, *rest]:
+            start, end = _points(device, command, [x1, y1, x2, y2], *rest[:1])
             device.act(Action("long_press", start) if start == end else Action("swipe", start, end))
         case ["text", text, *_]:
             if not all(" " <= char <= "~" or char in "\t\n" for char in text):
@@ -111,7 +111,7 @@ def _input(device: SimDevice, argv: Argv) -> Result:
         case ["tap" | "swipe" | "draganddrop" | "text" | "keyevent" | "keycombination" as command, *_]:
             raise _thrown(command, f'IllegalArgumentException: Argument expected after "{words[-1]}"')
         case _:
-            raise CommandError(f"Unknown command: {' '.join(words[:1])}", 255)
+            return f"Unknown command: {' '.join(words[:1])}\n", 0
     return "", 0
 
 

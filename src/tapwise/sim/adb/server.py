@@ -36,7 +36,7 @@ class AdbServer:
             raise ConfigError(f"a server holds 0 to {MAX_DEVICES} devices, not {devices}")
         self.port = port
         self.devices: dict[str, SimDevice] = {}
-        self._defaults = {"width": width, "height": height, "faults": faults, "suite": suite}
+        self._defaults: dict[str, Any] = {"width": width, "height": height, "faults": faults, "suite": suite}
         self._ids: dict[str, int] = {}
         self._connections: set[socket.socket] = set()
         self._closing = threading.Event()
@@ -55,7 +55,7 @@ class AdbServer:
         if len(self.devices) >= MAX_DEVICES:
             raise ConfigError(f"a server holds at most {MAX_DEVICES} devices")
         self._ids.setdefault(serial, len(self._ids) + 1)
-        device = self.devices[serial] = SimDevice(serial, **(self._defaults | options))  # type: ignore[arg-type]
+        device = self.devices[serial] = SimDevice(serial, **(self._defaults | options))
         return device
 
     def remove(self, serial: str) -> None:
