@@ -1,0 +1,1 @@
+"""AndroidWorld: through its library and adb, or through its stock HTTP server."""

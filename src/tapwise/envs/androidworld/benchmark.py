@@ -1,0 +1,89 @@
+"""The benchmark's rules, whichever way its device is reached. A task's seed is AndroidWorld's suite seed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from tapwise.core import ConfigError, Observation, Reply, Task
+from tapwise.core.seeds import SEEDS, Split, derive_seed, draw_tasks
+from tapwise.core.settings import Settings, suggest
+from tapwise.envs.androidworld.catalogue import COMMIT, PUBLISHED, STANDARD_SEED, TEMPLATES
+from tapwise.envs.base import BaseEnv
+
+_REDRAWS = 32  # no template repeats an instance for more than a third of its seeds
+
+
+class Rules(Settings):
+    suite_seed: int = Field(default=STANDARD_SEED, ge=0, lt=SEEDS["test"].stop)
+    step_cap: int | None = Field(default=None, ge=1)
+
+
+class Benchmark(BaseEnv):
+    """Subclasses call `begin` in each reset and `count` in each step, and score 0 unless `finished`."""
+
+    rules: Rules
+    trainable: tuple[str, ...]  # the kinds of variation by which this adapter can tell two instances apart
+
+    def templates(self) -> Mapping[str, int]:
+        return {name: min(facts.budget, self.rules.step_cap or facts.budget) for name, facts in TEMPLATES.items()}
+
+    def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
+        """The test split has one instance of each template, however many are asked for."""
+        shuffled = sorted(templates, key=lambda name: derive_seed(name, split, *key))
+        if split == "test":
+            return [Task(name, self.rules.suite_seed) for name in sorted(shuffled[:count])]
+        if not (names := [name for name in shuffled if TEMPLATES[name].varies in self.trainable]):
+            raise no_other_instance(templates[0])
+        return draw_tasks(names, split, count or len(names), *key)
+
+    def begin(self, task: Task) -> tuple[list[int], list[int]]:
+        """Suite seeds to try in turn, and the seeds whose instances must be passed over."""
+        if task.template not in TEMPLATES:
+            raise ConfigError(f"AndroidWorld has no task {task.template!r}, {suggest(task.template, TEMPLATES)}")
+        self.task, self.budget = task, self.templates()[task.template]
+        self.suite_seed, self.finished, self._steps = task.seed, False, 0
+        if task.seed in SEEDS["test"]:
+            return [task.seed], []
+        if TEMPLATES[task.template].varies not in self.trainable:
+            raise no_other_instance(task.template)
+        seeds = [task.seed + redraw * SEEDS["train"].stop for redraw in range(_REDRAWS)]
+        return seeds, sorted({STANDARD_SEED, self.rules.suite_seed})
+
+    def count(self, reply: Reply, observation: Observation) -> Observation:
+        """Giving up is declaring done too, as in AndroidWorld's runner. The budget outranks a larger `max_steps`."""
+        if self.finished:
+            return observation
+        self._steps += 1
+        if self._steps > self.budget:
+            return replace(observation, done=True)
+        self.finished = reply.final or (reply.action is not None and reply.action.name == "terminate")
+        return observation
+
+    def details(self) -> dict[str, Any]:
+        facts = TEMPLATES[self.task.template]
+        return {
+            "app": facts.apps[0] if len(facts.apps) == 1 else "several apps",
+            "difficulty": facts.difficulty,
+            "suite_seed": self.suite_seed,
+            "step_budget": self.budget,
+            "declared_done": self.finished,
+        }
+
+    def report(self, outcomes: Sequence[tuple[bool, Mapping[str, Any]]]) -> dict[str, Any]:
+        standard = sum(details.get("suite_seed") == STANDARD_SEED for _, details in outcomes)
+        return {
+            "name": "AndroidWorld",
+            "budgets_from": COMMIT,
+            "standard_suite": standard == len(outcomes) == len(TEMPLATES),
+            "never_declared_done": sum(details.get("declared_done") is False for _, details in outcomes),
+            "published": PUBLISHED,
+        }
+
+
+def no_other_instance(template: str) -> ConfigError:
+    return ConfigError(
+        f"{template} has no instance that can be told from its evaluation one, so it is only for testing; "
+        "choose other env.templates"
+    )

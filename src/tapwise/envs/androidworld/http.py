@@ -1,0 +1,176 @@
+"""AndroidWorld through its stock server, `server/android_server.py`, which holds one emulator."""
+
+import asyncio
+import io
+import re
+from contextlib import suppress
+from typing import Any
+
+import httpx
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from tapwise.core import Action, ConfigError, DeviceLostError, EnvError, Observation, Reply, Screenshot, Task
+from tapwise.envs.adb.apps import find_package, name_of
+from tapwise.envs.androidworld.benchmark import Benchmark, Rules, no_other_instance
+from tapwise.envs.androidworld.catalogue import APPS, COMMIT, PACKAGES
+
+_BUTTONS = {"Back": "navigate_back", "Home": "navigate_home", "Enter": "keyboard_enter"}
+_ENTER = Action("system_button", button="Enter")
+_LONGEST_WAIT = 10  # seconds
+_driven: set[str] = set()
+
+
+class _Options(Rules):
+    address: str = Field(pattern=r"^https?://[A-Za-z0-9_.-]+(:[0-9]{1,5})?(/[!-~]*)?$")
+    timeout: float = Field(default=600.0, gt=0, le=86400)
+
+
+class AndroidWorldHttpEnv(Benchmark):
+    rules: _Options
+    trainable = ("goal",)  # the server shows no parameters
+
+    def __init__(self, address: str | None = None, **options: Any) -> None:
+        if address is None:
+            raise ConfigError("androidworld-http needs each server's URL in env.addresses")
+        self.rules = _Options.parse({"address": address, **options}, "env.options")
+        self._url = self.rules.address.rstrip("/")
+        self._client: httpx.AsyncClient | None = None
+        self._running: dict[str, Any] | None = None  # the task to tear down
+        self._goals: dict[tuple[str, int], str] = {}  # of evaluation instances
+
+    async def _request(self, method: str, path: str, body: Any = None, **query: Any) -> httpx.Response:
+        assert self._client
+        try:
+            response = await self._client.request(method, self._url + path, params=query, json=body)
+        except httpx.ConnectError as error:
+            raise DeviceLostError(
+                f"no AndroidWorld server answers at {self._url} ({error}); it listens only once its emulator is set up"
+            ) from None
+        except httpx.HTTPError as error:
+            raise EnvError(f"{self._url}{path} failed: {error!r}") from None
+        if response.status_code != 200:
+            raise EnvError(f"{self._url}{path} answered {response.status_code}; only the server's own log says why")
+        return response
+
+    async def _get(self, path: str, key: str, kind: Any, **query: Any) -> Any:
+        response = await self._request("GET", path, **query)
+        with suppress(ValueError, KeyError, TypeError):
+            if isinstance(value := response.json()[key], kind):
+                return value
+        raise EnvError(f"{self._url}{path} gave no {key}, but {response.text!r:.100}")
+
+    async def reset(self, task: Task) -> Observation:
+        if self.tree_need == "required":
+            raise ConfigError("AndroidWorld's server gives no UI tree; set dialect.tree=false, or use androidworld")
+        seeds, avoid = self.begin(task)
+        if not self._client:
+            if self._url in _driven:
+                raise DeviceLostError(f"another worker is driving {self._url}; name each server once in env.addresses")
+            _driven.add(self._url)
+            self._client = httpx.AsyncClient(timeout=self.rules.timeout, trust_env=False)
+        with suppress(EnvError):  # a restarted server has nothing to tear down, and a broken one fails below
+            await self._tear_down()
+        if task.template not in await self._get("/suite/task_list", "task_list", list, max_index=-1):
+            raise ConfigError(f"{self._url} has no task {task.template}; build it from {COMMIT}, or set env.templates")
+        self.suite_seed = await self._choose(task.template, seeds, avoid)
+        self._running = which = {"task_type": task.template, "task_idx": 0}
+        await self._request("POST", "/task/initialize", **which)
+        await self._request("POST", "/reset", go_home=True)
+        self._goal = await self._get("/task/goal", "goal", str, **which)  # set-up rewords some
+        self._typed = False
+        return await self._observe()
+
+    async def _choose(self, name: str, seeds: list[int], avoid: list[int]) -> int:
+        """Leaves the server with a new suite of the chosen seed."""
+
+        async def goal(seed: int) -> str:
+            await self._request("GET", "/suite/reinitialize", n_task_combinations=1, seed=seed)
+            return str(await self._get("/task/goal", "goal", str, task_type=name, task_idx=0))
+
+        for seed in avoid:
+            self._goals[name, seed] = self._goals.get((name, seed)) or await goal(seed)
+        for seed in seeds:
+            if await goal(seed) not in [self._goals[name, other] for other in avoid]:
+                return seed
+        raise no_other_instance(name)
+
+    async def _tear_down(self) -> None:
+        which, self._running = self._running, None
+        if which:
+            await self._request("POST", "/task/tear_down", **which)
+
+    async def _observe(self) -> Observation:
+        response = await self._request("GET", "/screenshot", wait_to_stabilize=True)
+        try:
+            self._observation = Observation(self._goal, await asyncio.to_thread(_screenshot, response.content))
+        except ValueError:
+            raise EnvError(f"{self._url} gave no screenshot, but {response.content[:100]!r}") from None
+        return self._observation
+
+    async def step(self, reply: Reply) -> Observation:
+        if (action := reply.action) and action.name != "terminate":
+            if action.name == "wait":
+                await asyncio.sleep(min(action.time or 0, _LONGEST_WAIT))
+            # The server has pressed Enter after the text already.
+            elif not (self._typed and action == _ENTER) and (body := _translate(action, self._observation)):
+                await self._request("POST", "/execute_action", body)
+            if action.name != "answer":
+                self._typed = action.name == "type" and bool(action.text)
+                await self._observe()
+        return self.count(reply, self._observation)
+
+    async def score(self) -> float:
+        if not (self.finished and self._running):
+            return 0.0
+        score = float(await self._get("/task/score", "score", int | float, **self._running))
+        if score <= 0.5:  # some checkers take a dead device for a missing file, and /health never looks at it
+            await self._request("POST", "/execute_action", {"action_type": "wait"})
+        return score
+
+    async def close(self) -> None:
+        """Not `/close`, after which the server would need a restart."""
+        if self._client:
+            try:
+                await self._tear_down()
+            finally:
+                await self._client.aclose()
+                self._client = None
+                _driven.discard(self._url)
+
+
+def _translate(action: Action, observation: Observation) -> dict[str, Any] | None:
+    """The server's form of an action. What it cannot do is its failure, and not the agent's."""
+    text = action.text or ""
+    match action.name:
+        case "click" | "long_press":
+            size = observation.screenshot.size
+            x, y = (min(max(round(value), 0), end - 1) for value, end in zip(action.points[0], size, strict=True))
+            return {"action_type": action.name, "x": x, "y": y}
+        case "swipe":
+            # Its `swipe` starts at the screen's edge, as system gestures do. Its `scroll` goes against the finger.
+            (x1, y1), (x2, y2) = action.points
+            across, along = "left" if x2 > x1 else "right", "up" if y2 > y1 else "down"
+            direction = across if abs(x2 - x1) > abs(y2 - y1) else along
+            return {"action_type": "scroll", "direction": direction} if (x1, y1) != (x2, y2) else None
+        case "type" if re.fullmatch(r"[ -~\n]*", text) and "%s" not in text:
+            return {"action_type": "input_text", "text": text}
+        case "system_button" if action.button in _BUTTONS:
+            return {"action_type": _BUTTONS[action.button]}
+        case "open":  # it would put an unknown name in a shell line
+            package = find_package(text, list(PACKAGES.values()), APPS)
+            return {"action_type": "open_app", "app_name": name_of(package, PACKAGES)} if package else None
+        case "answer":  # it puts the text between double quotes in a shell line
+            return {"action_type": "answer", "text": re.sub(r'["$`\\\x00\ud800-\udfff]', "", text)}
+    raise EnvError(f"AndroidWorld's server cannot perform {action.to_json()!r:.200}; the androidworld environment can")
+
+
+def _screenshot(body: bytes) -> Screenshot:
+    """Reads `{"pixels": rows of RGB triples}` without making its eight million Python integers."""
+    rows = body.partition(b'"pixels":')[2].translate(None, b" \n}")
+    values = np.fromstring(rows.translate(None, b"[]"), np.uint8, sep=",")
+    if not values.size:
+        raise ValueError
+    Image.fromarray(values.reshape(rows.count(b"]]"), -1, 3)).save(png := io.BytesIO(), "PNG", compress_level=1)
+    return Screenshot(png.getvalue())
