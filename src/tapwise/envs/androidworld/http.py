@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 import numpy as np
 from PIL import Image
-from pydantic import Field
+from pydantic import Field, HttpUrl
 
 from tapwise.core import Action, ConfigError, DeviceLostError, EnvError, Observation, Reply, Screenshot, Task
 from tapwise.envs.adb.apps import find_package, name_of
@@ -23,7 +23,7 @@ _driven: set[str] = set()
 
 
 class _Options(Rules):
-    address: str = Field(pattern=r"^https?://[A-Za-z0-9_.-]+(:[0-9]{1,5})?(/[!-~]*)?$")
+    address: HttpUrl
     timeout: float = Field(default=600.0, gt=0, le=86400)
 
 
@@ -35,7 +35,7 @@ class AndroidWorldHttpEnv(Benchmark):
         if address is None:
             raise ConfigError("androidworld-http needs each server's URL in env.addresses")
         self.rules = _Options.parse({"address": address, **options}, "env.options")
-        self._url = self.rules.address.rstrip("/")
+        self._url = str(self.rules.address).rstrip("/")
         self._client: httpx.AsyncClient | None = None
         self._running: dict[str, Any] | None = None  # the task to tear down
         self._goals: dict[tuple[str, int], str] = {}  # of evaluation instances
