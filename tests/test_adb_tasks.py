@@ -71,7 +71,7 @@ def test_a_task_is_set_up_and_checked(write, bench):
     first, score = attempt(write(), address, solve=True)
     assert (first.app, score) == ("Alarms", 1) and first.goal.endswith(f" for {sim.settings['global']['who']}")
     assert attempt(write(), address) == (first, 0)
-    asyncio.run(check_env(TaskFileEnv(write(TASKS.partition("[tasks.fixed]")[0]), address, settle=0)))
+    asyncio.run(check_env(TaskFileEnv(write(), address, settle=0)))
 
 
 @pytest.mark.parametrize(

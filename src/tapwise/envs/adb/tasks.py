@@ -80,7 +80,8 @@ class TaskFileEnv(AdbEnv):
             raise EnvError(f"{device.serial} did not start {package}; leave `app` out and start it in `setup`")
 
     async def score(self) -> float:
-        line = self._instance.check
+        if not (line := self._instance.check.strip()):
+            return 0.0  # the judge scores this task; only check-env asks, having done nothing
         result = await self.call(retried, lambda: self.device.run(line))
         # 1 is how grep, test and cat say no. Anything higher is a missing command or service, or a crash.
         if result.returncode > 1:
