@@ -99,7 +99,7 @@ def test_two_screenshots_are_never_taken_for_one(write, tmp_path):
 
 @pytest.mark.parametrize("point", [[540, 1200], [0.5, 0.4], [-9, 3]])
 def test_points_on_another_scale_are_not_trained_on(write, point):
-    with pytest.raises(DataError, match=r":1: step 1: .* 20x40 screenshot"):
+    with pytest.raises(DataError, match=r":1: step 1: .* (20x40 screenshot|fractions)"):
         read_examples(DataFile(path=str(write(line({"action": "click", "coordinate": point})))))
 
 

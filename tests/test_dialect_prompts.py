@@ -137,7 +137,7 @@ def test_a_system_prompt_is_taken_verbatim(name):
 @every_dialect
 def test_the_tree_and_a_patch_are_shown(name):
     seen = replace(NOW, tree=node("Switch", (0, 0, 400, 80), flags="clickable", label='text="Wi-Fi"'))
-    history = [replace(TYPED[0], patch=TYPED[1].reply)]
+    history = [replace(TYPED[0], reply=replace(TYPED[1].reply, text=""))]
     shown = text(dialect(name, tree=True, history=1).prompt(seen, history))
     assert "Wi-Fi" in shown and "word1" in shown and "word0" not in shown
     assert "Wi-Fi" not in text(dialect(name, tree=False).prompt(seen, history))

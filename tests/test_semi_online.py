@@ -172,7 +172,7 @@ def offline(start, tmp_path):
 def test_a_run_on_files_alone_never_touches_a_device_and_resumes_exactly(start, tmp_path, monkeypatch):
     monkeypatch.setattr("tapwise.envs.sim.Phone", None)
     whole, broken, recipe = tmp_path / "whole", tmp_path / "broken", offline(start, tmp_path)
-    end = train(recipe, whole)["stages"][-1]
+    end = train(recipe, whole, {"env.devices": 8})["stages"][-1]
     assert (end["success"], end["sop"]["episodes"], end["sop"]["rule"]) == (None, 8, "strict") and end["best"]
     shutil.copytree(whole, broken)
     shutil.rmtree(RunFolder(broken).saved()[-1])
@@ -192,6 +192,22 @@ def test_scored_files_must_be_apart_from_training_and_from_each_other(start, tmp
     ]:
         with pytest.raises(DataError, match=message):
             train(offline(start, tmp_path), tmp_path / "out", {f"eval.{key}": str(start / path)})
+
+
+def test_harmful_steps_and_those_that_the_dialect_lacks_are_not_imitated(tmp_path, tiny_model):
+    SCREENS[0].screenshot.image().save(tmp_path / "0.png")
+    actions = [{"action": "open", "text": "Clock"}, {"action": "type", "text": "a"}, {"action": "terminate"}]
+    steps = [{"screenshot": "0.png", "action_content": action} for action in actions]
+    steps[1]["annotation"] = "harmful"
+    (tmp_path / "episodes.jsonl").write_text(json.dumps({"goal": "Do it", "steps": steps}))
+    settings = {"stages": ["sft"], "eval.live": False, "sft.epochs": 1, "sft.batch_size": 1, "data.demonstrations": 0}
+    settings |= {"model.path": tiny_model("idefics3"), "model.max_prompt_tokens": 512, "model.max_reply_tokens": 64}
+    settings |= {"dialect": {"name": "agentcpm", "system_prompt": ""}, "data.files": [file := {"path": str(tmp_path)}]}
+    with pytest.raises(DataError, match=r"(?s)step 1: .*open.*skip_unreadable"):
+        train("smoke", tmp_path / "run", settings)
+    file["skip_unreadable"] = True
+    train("smoke", tmp_path / "run", settings)
+    assert len(read_metrics(tmp_path / "run")) == 1
 
 
 def test_dynamic_sampling_refills_within_its_bound_and_ends_a_stage_with_no_signal(start, tmp_path, caplog):

@@ -108,6 +108,38 @@ def test_requests_run_at_once_up_to_the_limit():
     assert max(peaks) == 3 and server.calls == 9
 
 
+def test_one_policy_serves_several_event_loops():
+    with serving(lambda _: "wait(1)") as server:
+        policy = load_policy(server.url, options=PolicyOptions(dialect="tapwise", model_name="m", concurrency=1))
+        for _ in range(2):
+            assert [reply.action for reply in asyncio.run(policy.act([Turn(SCREEN, (), 0)] * 3))] == [WAIT] * 3
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "The input (70 tokens) is longer than the model's context length (64 tokens).",
+        "Multimodal prompt is too long after expanding multimodal tokens.",
+        "The decoder prompt (length 70) is longer than the maximum model length of 64.",
+    ],
+)
+def test_each_engines_overflow_is_no_server_failure(message):
+    with serving(lambda _: (400, {"message": message})) as server:
+        assert ask(server) is None
+
+
+def test_a_reply_that_ran_out_of_tokens_says_so():
+    with serving(lambda _: (200, {"choices": [{"message": {"content": "I"}, "finish_reason": "length"}]})) as server:
+        assert "max_reply_tokens = 7" in ask(server, max_reply_tokens=7).error
+
+
+def test_a_local_model_sees_the_pixels_that_it_answers_in(tiny_model):
+    policy = load_policy(tiny_model("qwen2_5_vl"), options=PolicyOptions(dialect="ui-s1"))
+    reader, sent = policy._vlm.encoder.images, policy.dialect.resized(Screenshot(Image.new("RGB", (1080, 2400))))
+    unit = reader.processor.patch_size * reader.processor.merge_size
+    assert [unit * n for n in reversed(reader.layout(sent).grid)] == pytest.approx(sent.size, abs=unit / 2)
+
+
 def test_the_client_resizes_and_maps_the_answer_back():
     with serving(lambda _: "click(500,250)") as server:
         assert ask(server, dialect={"name": "tapwise", "max_pixels": 5000}).action == Action("click", (100, 100))

@@ -135,6 +135,55 @@ def test_bad_rows_stop_it_or_are_skipped_on_request_with_their_reasons(file, tmp
     assert "episode 77" in summary["skipped"][0] and "jsonl:3: it did not succeed" in summary["skipped"][1]
 
 
+def test_points_on_another_scale_and_cut_images_are_refused(file, tmp_path):
+    Image.new("L", (20, 40)).save(tmp_path / "3.png")
+    with pytest.raises(DataError, match=r"jsonl:1: step 4: \(50, 50\) is off the 20x40"):
+        sop(file, "expert", tmp_path / "out")
+    (tmp_path / "3.png").write_bytes((tmp_path / "2.png").read_bytes()[:-20])
+    with pytest.raises(DataError, match=r"jsonl:1: step 4: .*cut short"):
+        sop(file, "expert", tmp_path / "out")
+
+
+def test_a_folder_with_someone_elses_settings_is_left_alone(file, tmp_path):
+    (mine := tmp_path / "settings.json").write_text('{"format_version": 1, "policy": "mine"}')
+    for call in (lambda: sop(file, "expert", tmp_path), lambda: evaluate("expert", tmp_path)):
+        with pytest.raises(ConfigError, match="not an empty folder"):
+            call()
+    assert "mine" in mine.read_text()
+
+
+def test_the_servers_only_model_is_recorded(file, tmp_path):
+    with serving(expert_except({})) as server:
+        summary = sop(file, server.url, tmp_path / "out", options={"dialect": "tapwise"})
+    assert summary["policy"]["model_name"] == "the-only-model"
+
+
+def test_rejected_episodes_do_not_block_a_rerun(file, tmp_path, monkeypatch):
+    monkeypatch.setattr("tapwise.rollout.pool.MAX_UNANSWERED", 2)
+    with serving(expert_except({(0, 0): (400, {}), (1, 0): (400, {})})) as server:
+        for missing in (4, 2):
+            with pytest.raises(ServerError, match=f"{missing} of 4 episodes have no score: the server failed on 2"):
+                sop(file, server.url, tmp_path / "out", options=OPTIONS, max_workers=1)
+
+
+def test_steps_that_no_model_could_match_are_counted(tmp_path, caplog):
+    evaluate("expert", tmp_path / "data", episodes=3)
+    assert sop(tmp_path / "data", "expert", tmp_path / "out", rule="ui-s1-eval")["unmatchable_steps"] == 3
+    assert "fails the recorded terminate itself" in caplog.text
+
+
+def test_a_live_evaluation_resumes_to_the_result_of_an_unbroken_one(tmp_path):
+    whole = evaluate("random", tmp_path / "whole", episodes=12)
+    assert whole["step_limits"].keys() == whole["by_template"].keys() and whole["seed"] == 0
+    evaluate("random", out := tmp_path / "broken", episodes=12)
+    lines = (out / "episodes.jsonl").read_bytes().splitlines(keepends=True)
+    (out / "episodes.jsonl").write_bytes(lines[7] + lines[2] + lines[4][:-9])
+    assert evaluate("random", out, episodes=12) == whole
+    assert (out / "episodes.jsonl").read_bytes() == (tmp_path / "whole" / "episodes.jsonl").read_bytes()
+    with pytest.raises(ConfigError, match="seed: 0 -> 1"):
+        evaluate("random", out, episodes=12, seed=1)
+
+
 def test_the_released_evaluators_command_line_works(file, tmp_path, monkeypatch):
     (prompt := tmp_path / "prompt.txt").write_text("Be {brief}.\nAct.\n", encoding="utf-8-sig", newline="\r\n")
     reply = '<think>Tap</think><action>{"action": "click", "coordinate": [56, 49]}</action>'

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Option
 
-from tapwise.cli.options import overrides_of
+from tapwise.cli.options import SkipBad, overrides_of, read_prompt
 from tapwise.core import ConfigError, DataError
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ SwipeSetting = Annotated[
     Literal["finger", "reversed", "reversed-vertical", "reversed-horizontal"],
     Option(case_sensitive=False, help="How the file stores swipes: as the finger's path, or backwards."),
 ]
-SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out what cannot be used, and say what and why.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -213,8 +212,5 @@ def _dialect(name: str, system_prompt: Path | None, sets: list[str] | None) -> A
 
     table = {key.removeprefix("dialect."): value for key, value in overrides_of(sets).items()} | {"name": name}
     if system_prompt:
-        try:
-            table["system_prompt"] = system_prompt.read_text(encoding="utf-8-sig").removesuffix("\n")
-        except UnicodeDecodeError:
-            raise ConfigError(f"{system_prompt} is not UTF-8 text; save it as UTF-8") from None
+        table["system_prompt"] = read_prompt(system_prompt)
     return DialectSettings.parse(table, "dialect")

@@ -33,6 +33,9 @@ PlaySets = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Such as env.devices=64, policy.timeout=30 or dialect.history=4."),
 ]
+SkipBad = Annotated[
+    bool, Option("--skip-bad", "--skip-unreadable", help="Leave out what cannot be used, and say what and why.")
+]
 ModelName = Annotated[str | None, Option("--model-name", "--model_name", help="The model's name on its server.")]
 DialectName = Annotated[
     str | None, Option("--dialect", help="How it is prompted: a name, module:Class, or a trained model's folder.")
@@ -88,7 +91,9 @@ def read_prompt(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_PROMPT_BYTES:
             raise ConfigError(f"{path} is larger than a system prompt may be ({MAX_PROMPT_BYTES:,} bytes)")
-        return path.read_text(encoding="utf-8-sig").rstrip("\n")
+        if not (text := path.read_text(encoding="utf-8-sig").rstrip("\n")).strip():
+            raise ConfigError(f"{path} is empty; for no system message, use --set dialect.system_prompt=")
+        return text
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -7,7 +7,16 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from tapwise.cli.options import DialectName, ModelName, PolicySets, SystemPrompt, Temperature, policy_table, tables_of
+from tapwise.cli.options import (
+    DialectName,
+    ModelName,
+    PolicySets,
+    SkipBad,
+    SystemPrompt,
+    Temperature,
+    policy_table,
+    tables_of,
+)
 from tapwise.core import ConfigError
 
 RELEASED_URL = "http://localhost:8000/v1"
@@ -35,7 +44,7 @@ def sop(
     mode: Annotated[str, Option(help="sop, or step: ask every step, with the expert's history.")] = "sop",
     instructions: Annotated[str, Option(help="high, or low: also show each step's own instruction.")] = "high",
     swipes: Annotated[str, Option(help="How the file stores swipes; see `data validate`.")] = "finger",
-    skip_unreadable: Annotated[bool, Option(help="Leave out bad lines, and list them in the summary.")] = False,
+    skip_unreadable: SkipBad = False,
     images: Annotated[
         int | None, _flag("n-history-image-limit", "Screenshots in a prompt, the current one included.", min=1)
     ] = None,

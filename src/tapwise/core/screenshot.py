@@ -48,6 +48,15 @@ class Screenshot:
     def _content(self) -> bytes:
         return self.image().tobytes()
 
+    def png(self) -> bytes:
+        """A PNG that it came as is passed on as it is."""
+        source = self._source
+        with self._opened() as image:
+            if isinstance(source, bytes | Path) and image.format == "PNG":
+                return source if isinstance(source, bytes) else source.read_bytes()
+            image.convert("RGB").save(encoded := io.BytesIO(), "PNG", compress_level=3)
+        return encoded.getvalue()
+
     def resized(self, size: tuple[int, int]) -> "Screenshot":
         return _Resized(self, size)
 

@@ -4,17 +4,22 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
 from tapwise.core import ConfigError, DataError
-from tapwise.core.files import PARTIAL, atomic, remove
+from tapwise.core.files import PARTIAL
 
 MAX_LINE = 64 << 20  # characters
 
 
 def episode_file(path: Path) -> Path:
     """An output folder stands for its episodes."""
-    return path / "episodes.jsonl" if path.is_dir() else path
+    if not path.is_dir():
+        return path
+    if not (own := path / "episodes.jsonl").exists() and (others := sorted(p.name for p in path.glob("*.jsonl"))):
+        raise DataError(f"{path} has no episodes.jsonl; name one of its files: {', '.join(others[:10])}")
+    return own
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -60,7 +65,7 @@ def whole_or_nothing(path: Path, *inputs: Path) -> Iterator[Path]:
     """Yields a name to write a file or folder under. Replaces no input and no folder that holds anything."""
     path = path.resolve()
     for source in inputs:
-        if any(source.resolve().is_relative_to(name) for name in (path, f"{path}{PARTIAL}")):
+        if source.resolve().is_relative_to(path):
             raise ConfigError(f"writing {path} would overwrite {source}; choose another name")
     if path.is_dir() and any(path.iterdir()):
         raise ConfigError(f"{path} is a folder that is not empty; choose another name")
@@ -70,9 +75,8 @@ def whole_or_nothing(path: Path, *inputs: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-    with atomic(path, durable=False) as partial:
-        try:
-            yield partial
-        except BaseException:
-            remove(partial)
-            raise
+    with TemporaryDirectory(PARTIAL, f"{path.name}.", path.parent) as scratch:
+        yield (partial := Path(scratch, "new"))
+        if path.is_dir():
+            path.rmdir()
+        partial.replace(path)

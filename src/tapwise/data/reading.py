@@ -1,7 +1,7 @@
 """Reads episode files: ours and UI-S1's."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tapwise.core import Action, DataError, Episode, Observation, Reply, Screenshot, Step, StopReason, Task
@@ -35,6 +35,20 @@ def read_episodes(
     return [to_episode(path, line) for line in readable_lines(path, checker, skipped)]
 
 
+def read_to_use(
+    path: Path, image_root: Path | None, swipes: Swipes, skipped: list[str] | None, failed_too: bool = False
+) -> list[Episode]:
+    """For episodes to learn from or score on. Their images must be whole, and their points on the images' scale."""
+    path = episode_file(path)
+    checker = Checker(Images(path.parent, image_root, whole=True), swipes)
+
+    def faults(line: Line) -> list[Problem]:
+        used = line.success or (failed_too and line.reward is not None)
+        return line.unreadable or [problem for problem in line.problems if used and problem.kind == "coordinate"]
+
+    return [to_episode(path, line) for line in readable_lines(path, checker, skipped, faults)]
+
+
 class Refusals:
     """What could not be used. It goes on the `skipped` list if there is one, and into one DataError if not."""
 
@@ -56,11 +70,16 @@ class Refusals:
             raise DataError("\n".join(self._shown + more))
 
 
-def readable_lines(path: Path, checker: Checker, skipped: list[str] | None = None) -> Iterator[Line]:
+def readable_lines(
+    path: Path,
+    checker: Checker,
+    skipped: list[str] | None = None,
+    faults: Callable[[Line], list[Problem]] = lambda line: line.unreadable,
+) -> Iterator[Line]:
     """Streams the good lines. Without `skipped`, it yields none after a bad one and raises at the end."""
     refusals, logged = Refusals(skipped), dict[str, Problem]()
     for line in checker.scan(path):
-        if problems := line.unreadable:
+        if problems := faults(line):
             reason = problems[0].reason + (f" (and {len(problems) - 1} more)" if problems[1:] else "")
             refusals.add(f"{path}:{line.number}", reason, None if skipped is None else line.row.get("episode_id"))
         elif not refusals.fatal:

@@ -17,7 +17,7 @@ def store_screenshot(folder: Path, screenshot: Screenshot) -> str:
     if not (path := folder / name).exists():
         path.parent.mkdir(exist_ok=True)
         with atomic(path, durable=False) as partial:
-            screenshot.image().save(partial, "PNG", compress_level=3)
+            partial.write_bytes(screenshot.png())
     return name
 
 

@@ -14,11 +14,6 @@ from tapwise.core.types import Prompt
 STEP_HINT = "In this step: "  # comes before an observation's instruction
 
 
-def shown_reply(step: Step) -> Reply:
-    """What later prompts show of a step."""
-    return step.patch or step.reply
-
-
 class DialectSettings(Settings):
     """A key that is left out takes the dialect's own default. These are the `tapwise` dialect's."""
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from tapwise.core import Action, Observation, Screenshot, Step
 from tapwise.core.types import Message, Prompt
-from tapwise.dialects.base import STEP_HINT, shown_reply
+from tapwise.dialects.base import STEP_HINT
 from tapwise.dialects.family import Family
 from tapwise.dialects.geometry import Size
 from tapwise.dialects.syntax import write_json
@@ -28,7 +28,7 @@ class _Layout(Family):
             notes.append(self._tree(observation.tree, size))
         if observation.instruction:
             notes.append(STEP_HINT + observation.instruction)
-        last = shown_reply(history[-1]).action if history else None
+        last = history[-1].reply.action if history else None
         if self.finishes_to_answer and last and last.name == "answer":
             ending = self._call(self._fields(Action("terminate"), size))
             notes.append(f"Your answer has been recorded. If nothing is left to do, end with {ending}")
@@ -41,7 +41,7 @@ class _Layout(Family):
 
     def _said(self, step: Step) -> str:
         """A past reply in this dialect: its own text if it has one."""
-        reply, size = shown_reply(step), step.observation.screenshot.size
+        reply, size = step.reply, step.observation.screenshot.size
         if reply.action is None:
             return reply.text or _NO_ACTION
         own = self.parse(reply.text, size)
@@ -56,7 +56,7 @@ class _Layout(Family):
 
     def _did(self, step: Step) -> str:
         """A past action alone. One that the family cannot express is described, in brackets."""
-        if (action := shown_reply(step).action) is None:
+        if (action := step.reply.action) is None:
             return _NO_ACTION
         size = step.observation.screenshot.size
         try:

@@ -11,7 +11,7 @@ from typing import Any
 from tapwise.core import Action, ConfigError, Observation, Reply, Screenshot, Step
 from tapwise.core.actions import ARGUMENTS, CHOICES, POINTS, Point, is_number
 from tapwise.core.types import Message, Prompt
-from tapwise.dialects.base import STEP_HINT, Dialect, DialectSettings, shown_reply
+from tapwise.dialects.base import STEP_HINT, Dialect, DialectSettings
 from tapwise.dialects.trees import list_nodes
 
 _PLACEHOLDERS = {"coordinate": "x,y", "coordinate2": "x2,y2", "text": '"text"', "time": "seconds"} | {
@@ -38,7 +38,7 @@ class NativeDialect(Dialect):
         parts: list[str | Screenshot] = [observation.goal, self.resized(observation.screenshot)]
         tree = observation.tree if settings.tree else None
         lines = list_nodes(tree, lambda point: self._point(point, size)) if tree else []
-        past = [(s.observation.screenshot, action) for s in self.recent(history) if (action := shown_reply(s).action)]
+        past = [(s.observation.screenshot, action) for s in self.recent(history) if (action := s.reply.action)]
         if past:
             lines.append("Last actions:")
         for index, (screenshot, action) in enumerate(past):

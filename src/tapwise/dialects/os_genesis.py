@@ -4,7 +4,6 @@ import json
 from typing import ClassVar
 
 from tapwise.core import Step
-from tapwise.dialects.base import shown_reply
 from tapwise.dialects.forms import SCROLL, TEXT, Form, Slot
 from tapwise.dialects.geometry import Size
 from tapwise.dialects.layouts import EVERY_STEP, Summary
@@ -58,4 +57,4 @@ class OsGenesisDialect(Summary):
         return f"Accessibility tree: {json.dumps(centres, ensure_ascii=False)}" if centres else ""
 
     def _entry(self, step: Step) -> str:
-        return shown_reply(step).thought or self._did(step)
+        return step.reply.thought or self._did(step)

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from tapwise.core import Observation, Step
 from tapwise.core.actions import ARGUMENTS, CHOICES
-from tapwise.dialects.base import shown_reply
 from tapwise.dialects.forms import END, POINT, Form, Slot
 from tapwise.dialects.geometry import Size
 from tapwise.dialects.layouts import EVERY_STEP, Conversation, Parts, Summary
@@ -116,5 +115,5 @@ class Qwen3Dialect(Qwen25Dialect):
 
     def _entry(self, step: Step) -> str:
         """The model's own words for what it did."""
-        words = shown_reply(step).action and split_labelled(self._said(step).partition("<tool_call>")[0])[1]
+        words = step.reply.action and split_labelled(self._said(step).partition("<tool_call>")[0])[1]
         return words or self._did(step)

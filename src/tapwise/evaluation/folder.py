@@ -15,7 +15,7 @@ from tapwise.core.settings import flatten
 from tapwise.data.writing import append_episodes
 
 EPISODES, SUMMARY = "episodes.jsonl", "summary.json"
-_SETTINGS, _LOCK = "settings.json", ".lock"
+_SETTINGS, _LOCK, _MARK = "settings.json", ".lock", "tapwise"
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class Results(Generic[T]):
     def locked(self) -> Iterator[None]:
         out = self.out
         is_new = not out.exists() or (out.is_dir() and {p.name for p in out.iterdir()} <= {_LOCK, _SETTINGS + PARTIAL})
-        if not is_new and not (out / _SETTINGS).is_file():
+        if not is_new and not self._is_ours():
             raise ConfigError(f"{out} is not an empty folder, nor an evaluation to resume; choose another")
         out.mkdir(parents=True, exist_ok=True)
         try:
@@ -44,21 +44,28 @@ class Results(Generic[T]):
         with lock:
             yield
 
+    def _is_ours(self) -> bool:
+        try:
+            return json.loads((self.out / _SETTINGS).read_bytes()).get("written_by") == _MARK
+        except (OSError, ValueError, AttributeError, RecursionError):
+            return False
+
+    def left(self, count: int) -> list[int]:
+        """The episodes with no score. Those that were lost before come last, so that they cannot block the rest."""
+        return sorted(set(range(count)) - self.scored, key=lambda index: (index in self.results, index))
+
     def begin(self, settings: dict[str, Any]) -> None:
         """Read what an earlier call left, unless it was scored under other settings."""
         if self._path.exists() and self._path.stat().st_size:
-            self._agree(json.loads(json.dumps(settings)))
-        write_json(self.out / _SETTINGS, settings)
+            self._agree(json.loads(json.dumps({"written_by": _MARK, **settings})))
+        write_json(self.out / _SETTINGS, {"written_by": _MARK, **settings})
         self._path.touch()
         self._read_on()
         os.truncate(self._path, self._size)  # a last line may be half written
         (self.out / SUMMARY).unlink(missing_ok=True)
 
     def _agree(self, settings: dict[str, Any]) -> None:
-        try:
-            old, new = dict(flatten(json.loads((self.out / _SETTINGS).read_bytes()))), dict(flatten(settings))
-        except (ValueError, AttributeError) as error:
-            raise DataError(f"{self.out / _SETTINGS} is damaged: {error}") from None
+        old, new = dict(flatten(json.loads((self.out / _SETTINGS).read_bytes()))), dict(flatten(settings))
         # A key that only the new settings have came with a later release, unless the user chose it.
         keys = [*old, *(key for key in new if key not in old and ".options." in key)]
         if changed := [f"  {k}: {old.get(k)!r:.80} -> {new.get(k)!r:.80}" for k in keys if old.get(k) != new.get(k)]:

@@ -79,7 +79,7 @@ def evaluate(
         record: dict[str, Any] = {"format_version": 1, "split": split, "seed": seed, "step_limits": pool.budgets}
         record |= {"policy": agent.describe(), "judge": pool.judge.describe() if pool.judge else None}
         folder.begin(record | {"count": len(tasks), "env": settings.model_dump(exclude=_PLACEMENT)})
-        left = [index for index in range(len(tasks)) if index not in folder.scored]
+        left = folder.left(len(tasks))
         if folder.scored:
             log.info("%d of %d episodes are scored already", len(folder.scored), len(tasks))
         with progress_bar(split, len(left)) as bar:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -12,10 +13,11 @@ from tapwise.core import DataError, Episode, ServerError
 from tapwise.core.progress import progress_bar
 from tapwise.core.seeds import derive_seed
 from tapwise.core.settings import Settings
-from tapwise.data import read_episodes
 from tapwise.data.lines import episode_file
-from tapwise.data.match import Rule
+from tapwise.data.match import Rule, judge
+from tapwise.data.reading import read_to_use
 from tapwise.data.swipes import Swipes
+from tapwise.dialects import Dialect
 from tapwise.evaluation.folder import SUMMARY, Results
 from tapwise.evaluation.scores import versions
 from tapwise.evaluation.sop_scores import Replayed, sop_scores, step_scores
@@ -50,6 +52,25 @@ def scorable(episodes: Sequence[Episode], skipped: list[str]) -> list[Episode]:
         else:
             skipped.append(f"{episode.source}: it did not succeed, so its actions are no answer key")
     return kept
+
+
+def warn_of_obstacles(recorded: Sequence[Episode], rule: Rule, dialect: Dialect | None) -> int:
+    """Say what keeps even a perfect model from a full score. Returns the number of steps that it could not match."""
+    causes = Counter[str]()
+    steps = [(step, step.reply.action) for episode in recorded for step in episode.steps if step.reply.action]
+    for step, action in steps:
+        if not judge(action, step, rule).exact_match:
+            causes[f"the rule {rule} fails the recorded {action.name} itself"] += 1
+        elif dialect:
+            try:
+                dialect.write(action, "", step.observation.screenshot.size)
+            except ValueError:
+                causes[f"the {dialect.settings.name} dialect cannot express the recorded {action.name}"] += 1
+    for cause, count in causes.items():
+        log.warning("%d of %d steps cannot be matched as they were recorded: %s", count, len(steps), cause)
+    if steps and dialect and dialect.settings.tree and not any(step.observation.tree for step, _ in steps):
+        log.warning("the %s dialect shows a UI tree, and these episodes have none", dialect.settings.name)
+    return causes.total()
 
 
 def replay_once(
@@ -92,6 +113,7 @@ def sop(
         agent = load_policy(policy, plan.temperature, options=chosen)
         record = {"format_version": 1, **plan.model_dump(exclude={"max_workers"}), "policy": agent.describe()}
         folder.begin(record := record | {"data": _fingerprint(path, recorded)})
+        record["unmatchable_steps"] = warn_of_obstacles(recorded, plan.rule, getattr(agent, "dialect", None))
         lost: list[str] = []
 
         def keep(index: int, episode: Episode) -> None:
@@ -102,26 +124,26 @@ def sop(
         if folder.scored:
             log.info("%d of %d episodes are scored already", len(folder.scored), len(recorded))
         try:
-            replay_once(recorded, [i for i in range(len(recorded)) if i not in folder.scored], agent, plan, keep)
+            replay_once(recorded, folder.left(len(recorded)), agent, plan, keep)
         except ServerError:
-            log.warning("the server seems to be down")
+            log.warning("stopping early: the server keeps failing")
         done = [folder.results[index] for index in sorted(folder.scored)]
         if done:
             record |= (sop_scores if plan.mode == "sop" else step_scores)(done)
             record |= {"server_errors": len(recorded) - len(done), "skipped": skipped, "file": str(path)}
-            record = folder.finish(record | {"versions": versions()})
+            record = folder.finish(record | {"image_root": image_root and str(image_root), "versions": versions()})
         if len(done) < len(recorded):
             kept = f"{out / SUMMARY} covers the other {len(done)}. " if done else ""
             raise ServerError(
-                f"{len(recorded) - len(done)} of {len(recorded)} episodes have no score because the server failed, "
-                f"as on {lost[-1]}\n{kept}Run the same command again to score them"
+                f"{len(recorded) - len(done)} of {len(recorded)} episodes have no score: the server failed on "
+                f"{len(lost)}, such as {lost[-1]}\n{kept}Run the same command again to score them"
             )
         return record
 
 
 def _read(path: Path, image_root: Path | None, plan: SopSettings) -> tuple[list[Episode], list[str]]:
     skipped: list[str] = []
-    episodes = read_episodes(path, image_root, True, plan.swipes, skipped if plan.skip_unreadable else None)
+    episodes = read_to_use(path, image_root, plan.swipes, skipped if plan.skip_unreadable else None)
     recorded = scorable(episodes, skipped)
     if not recorded:
         raise DataError("\n".join([f"{path} holds no successful episode to score", *skipped[:20]]))

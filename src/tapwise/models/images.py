@@ -31,6 +31,10 @@ class ImageReader:
         self._tiled = config.model_type in TILED
         # The PIL backend is always installed, so pixels do not depend on whether torchvision is.
         self.processor = (AutoImageProcessor if self.has_grid else AutoProcessor).from_pretrained(folder, backend="pil")
+        self.max_pixels: int | None = None  # above which the processor shrinks an image
+        if self.has_grid:  # GLM's limit counts each frame of a patch
+            frames = self.processor.temporal_patch_size if config.model_type == "glm4v" else 1
+            self.max_pixels = self.processor.size["longest_edge"] // frames
         self._layouts: dict[tuple[int, int], ImageLayout] = {}
         self._cache: SizedCache[dict[str, Tensor]] = SizedCache(_CACHE_BYTES)
         if tile_pixels:

@@ -2,7 +2,7 @@
 
 from tapwise.models.settings import ModelSettings
 from tapwise.policies.base import Policy
-from tapwise.policies.local import LocalPolicy
+from tapwise.policies.local import LocalPolicy, within_processor_limit
 from tapwise.policies.scripted import SCRIPTS, ScriptedPolicy
 from tapwise.policies.settings import PolicyOptions, choose_dialect
 
@@ -29,4 +29,5 @@ def load_policy(
     dialect = choose_dialect(options.dialect, folder)
     limits = options.model_dump(include={"max_prompt_tokens", "max_reply_tokens"}, exclude_none=True)
     settings = ModelSettings.recorded(folder, "model").model_copy(update={"path": name, "device": device, **limits})
-    return LocalPolicy(Vlm(settings), dialect, temperature)
+    vlm = Vlm(settings)
+    return LocalPolicy(vlm, within_processor_limit(dialect, vlm), temperature)

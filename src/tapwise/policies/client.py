@@ -11,7 +11,14 @@ from tapwise.core import ConfigError, ServerError
 from tapwise.policies.settings import PolicyOptions
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds
-_OVERFLOW = ("maximum context length", "maximum model length", "context_length_exceeded", "exceed_context_size")
+_OVERFLOW = (
+    "context length",
+    "maximum model length",
+    "maximum allowed length",
+    "prompt is too long",
+    "context_length_exceeded",
+    "exceed_context_size",
+)
 _TOO_MANY_IMAGES = ("image(s) may be provided", "image count")
 
 

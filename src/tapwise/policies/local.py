@@ -1,17 +1,29 @@
 """A model in this process."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tapwise.core import Reply
 from tapwise.core.types import Prompt, Turn
-from tapwise.dialects import Dialect
+from tapwise.dialects import Dialect, make_dialect
 from tapwise.envs.base import TreeNeed
-from tapwise.policies.prompting import prompts
+from tapwise.policies.prompting import cut_short, prompts
 
 if TYPE_CHECKING:
     from tapwise.models.vlm import Vlm
+
+log = logging.getLogger(__name__)
+
+
+def within_processor_limit(dialect: Dialect, vlm: "Vlm") -> Dialect:
+    """If the model's processor shrank a screenshot again, answers in pixels would land in the wrong place."""
+    settings, limit = dialect.settings, vlm.encoder.images.max_pixels
+    if settings.grid or limit is None or settings.max_pixels <= limit:
+        return dialect
+    log.info("dialect.max_pixels is lowered to %d, the most that this model's processor takes", limit)
+    return make_dialect(settings.model_copy(update={"max_pixels": limit}))
 
 
 def fitted_prompt(vlm: "Vlm", dialect: Dialect, turn: Turn) -> Prompt:
@@ -26,19 +38,20 @@ class LocalPolicy:
     batched = True
 
     def __init__(self, vlm: "Vlm", dialect: Dialect, temperature: float = 0) -> None:
-        self._vlm, self._dialect, self._temperature = vlm, dialect, temperature
+        self._vlm, self.dialect, self._temperature = vlm, dialect, temperature
         self.tree_need: TreeNeed = "required" if dialect.settings.tree else "none"
 
     async def act(self, turns: Sequence[Turn]) -> list[Reply | None]:
-        fitted = [fitted_prompt(self._vlm, self._dialect, turn) for turn in turns]
+        fitted = [fitted_prompt(self._vlm, self.dialect, turn) for turn in turns]
         generations = self._vlm.generate(fitted, [turn.seed for turn in turns], self._temperature)
         replies: list[Reply | None] = [None] * len(turns)
         for i, generation in enumerate(generations):
             if generation:
                 text = self._vlm.encoder.decode_reply(generation.tokens)
-                replies[i] = replace(
-                    self._dialect.parse(text, turns[i].observation.screenshot.size), generation=generation
-                )
+                reply = self.dialect.parse(text, turns[i].observation.screenshot.size)
+                if generation.tokens[-1] not in self._vlm.encoder.stop_ids:
+                    reply = cut_short(reply, len(generation.tokens))
+                replies[i] = replace(reply, generation=generation)
         return replies
 
     def describe(self) -> dict[str, Any]:
@@ -47,5 +60,5 @@ class LocalPolicy:
             "weights": self._vlm.digest[:16],
             "temperature": self._temperature,
             "model": self._vlm.settings.model_dump(),
-            "dialect": self._dialect.settings.model_dump(),
+            "dialect": self.dialect.settings.model_dump(),
         }

@@ -1,8 +1,9 @@
-"""From a turn to the prompts that a policy may use for it."""
+"""What local and served models share: the prompts for a turn, and replies that ran out of tokens."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tapwise.core import Reply
 from tapwise.core.types import Prompt, Turn
 from tapwise.dialects import Dialect
 
@@ -19,3 +20,8 @@ def prompts(dialect: Dialect, turn: Turn) -> Iterator[Prompt]:
     for start in range(len(turn.history) + 1):
         if (prompt := dialect.prompt(observation, turn.history[start:])) != previous:
             yield (previous := prompt)
+
+
+def cut_short(reply: Reply, limit: int) -> Reply:
+    """A reply that reached the token limit names that as the cause, if it is invalid."""
+    return reply if reply.action else replace(reply, error=f"cut off at max_reply_tokens = {limit}: {reply.error}")

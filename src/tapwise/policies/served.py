@@ -11,7 +11,7 @@ from tapwise.core import ConfigError, Reply, Screenshot, ServerError
 from tapwise.core.types import Message, Prompt, Turn
 from tapwise.envs.base import TreeNeed
 from tapwise.policies.client import Client, PromptTooLongError
-from tapwise.policies.prompting import prompts
+from tapwise.policies.prompting import cut_short, prompts
 from tapwise.policies.settings import PolicyOptions, choose_dialect
 
 MAX_REPLY_TOKENS = 1024
@@ -44,10 +44,10 @@ class ServedPolicy:
                 f"say how the model at {self._client.url} is prompted: --dialect NAME, or `dialect` in its options. "
                 "For a model that tapwise trained, give its folder as the name"
             )
-        self._dialect = choose_dialect(options.dialect, None)
-        self.tree_need: TreeNeed = "required" if self._dialect.settings.tree else "none"
+        self.dialect = choose_dialect(options.dialect, None)
+        self.tree_need: TreeNeed = "required" if self.dialect.settings.tree else "none"
         self._model, self._reply_tokens = options.model_name, options.max_reply_tokens or MAX_REPLY_TOKENS
-        self._slots = asyncio.Semaphore(options.concurrency)
+        self._slots = lru_cache(1)(lambda _: asyncio.Semaphore(options.concurrency))  # a semaphore serves one loop
         self._data_url = lru_cache(4 * options.concurrency)(_data_url)  # a screenshot comes again in the history
 
     async def act(self, turns: Sequence[Turn]) -> list[Reply | None]:
@@ -60,17 +60,19 @@ class ServedPolicy:
 
     async def _reply(self, turn: Turn) -> Reply | None:
         budget = self._options.max_prompt_tokens
-        async with self._slots:
-            for prompt in prompts(self._dialect, turn):
+        async with self._slots(asyncio.get_running_loop()):
+            for prompt in prompts(self.dialect, turn):
                 if budget is None or estimated_tokens(prompt) <= budget:
                     try:
-                        text = await self._complete(prompt, turn.seed)
+                        text, cut = await self._complete(prompt, turn.seed)
                     except PromptTooLongError:
                         continue
-                    return self._dialect.parse(text, turn.observation.screenshot.size)
+                    reply = self.dialect.parse(text, turn.observation.screenshot.size)
+                    return cut_short(reply, self._reply_tokens) if cut else reply
         return None
 
-    async def _complete(self, prompt: Prompt, seed: int) -> str:
+    async def _complete(self, prompt: Prompt, seed: int) -> tuple[str, bool]:
+        """The reply's text, and whether it reached the token limit."""
         self._model = self._model or await self._only_model()
         body = {
             "model": self._model,
@@ -78,13 +80,15 @@ class ServedPolicy:
             "temperature": self._temperature,
             "max_tokens": self._reply_tokens,
             **({"seed": seed % 2**31} if self._temperature else {}),
-            **({"stop": list(self._dialect.stop)} if self._dialect.stop else {}),
+            **({"stop": list(self.dialect.stop)} if self.dialect.stop else {}),
         }
         match await self._client.request("chat/completions", body):
             case {"choices": [{"finish_reason": "abort" | "error"}, *_]}:
                 raise ServerError(f"{self._client.url} gave up on a request part of the way through")
-            case {"choices": [{"message": dict(message)}, *_]} if isinstance(message.get("content") or "", str):
-                return _raw_text(message)
+            case {"choices": [{"message": dict(message)} as choice, *_]} if isinstance(
+                message.get("content") or "", str
+            ):
+                return _raw_text(message), choice.get("finish_reason") == "length"
         raise ServerError(f"{self._client.url} sent JSON that is not a chat completion")
 
     def _message(self, message: Message) -> dict[str, Any]:
@@ -104,12 +108,13 @@ class ServedPolicy:
         raise ConfigError(f"{self._client.url} does not list exactly one model; name yours with --model-name")
 
     def describe(self) -> dict[str, Any]:
+        self._model = self._model or asyncio.run(self._only_model())
         return {
             "name": self._client.url,
-            "model_name": self._options.model_name,
+            "model_name": self._model,
             "temperature": self._temperature,
             "model": {"max_prompt_tokens": self._options.max_prompt_tokens, "max_reply_tokens": self._reply_tokens},
-            "dialect": self._dialect.settings.model_dump(),
+            "dialect": self.dialect.settings.model_dump(),
         }
 
 

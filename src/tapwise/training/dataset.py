@@ -8,14 +8,12 @@ from pathlib import Path
 
 from tapwise.core import DataError, Episode, Step
 from tapwise.core.seeds import SEEDS
-from tapwise.data import read_episodes
+from tapwise.data.reading import read_to_use
 from tapwise.dialects import Dialect
 from tapwise.evaluation.recorded import scorable
 from tapwise.training.settings import DataFile, EpisodeFile
 
 log = logging.getLogger(__name__)
-
-_SLACK = 0.02  # of the screen, by which a recorded point may overshoot its edge
 
 
 @dataclass(frozen=True)
@@ -24,6 +22,7 @@ class Example:
     index: int
     weight: float
     stages: Sequence[str] = ()  # that learn from it; empty: all
+    skippable: bool = False  # if the dialect cannot express it
 
     @property
     def step(self) -> Step:
@@ -46,10 +45,10 @@ class Example:
             raise DataError(f"{self.name}: {error}") from None
 
 
-def _read(file: EpisodeFile, skipped: list[str]) -> list[Episode]:
+def _read(file: EpisodeFile, skipped: list[str], failed_too: bool = False) -> list[Episode]:
     root = Path(file.image_root).expanduser() if file.image_root else None
-    return read_episodes(
-        Path(file.path).expanduser(), root, True, file.swipes, skipped if file.skip_unreadable else None
+    return read_to_use(
+        Path(file.path).expanduser(), root, file.swipes, skipped if file.skip_unreadable else None, failed_too
     )
 
 
@@ -71,8 +70,8 @@ def read_examples(file: DataFile) -> list[Example]:
     """The valid steps of the file's successful episodes."""
     skipped: list[str] = []
     examples = [
-        Example(episode, index, file.weight, file.stages)
-        for episode in _read(file, skipped)
+        Example(episode, index, file.weight, file.stages, file.skip_unreadable)
+        for episode in _read(file, skipped, file.include_failed)
         if episode.success or (file.include_failed and episode.reward is not None)
         for index, step in enumerate(episode.steps)
         if step.reply.action
@@ -80,18 +79,7 @@ def read_examples(file: DataFile) -> list[Example]:
     _report(skipped)
     if not examples:
         raise DataError(f"{file.path} holds no successful episode with a valid step")
-    for example in examples:
-        _check_points(example)
     return examples
-
-
-def _check_points(example: Example) -> None:
-    """Coordinates on another scale than the image's would teach every tap in the wrong place."""
-    action, (width, height) = example.step.reply.action, example.step.observation.screenshot.size
-    for x, y in action.points if action else ():
-        inside = -_SLACK <= x / width <= 1 + _SLACK and -_SLACK <= y / height <= 1 + _SLACK
-        if not inside or (0 < x < 1 and 0 < y < 1):
-            raise DataError(f"{example.name}: ({x}, {y}) is not in the pixels of its {width}x{height} screenshot")
 
 
 def episodes_of(examples: Sequence[Example]) -> list[Episode]:

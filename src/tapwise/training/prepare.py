@@ -11,8 +11,11 @@ from tapwise.core.files import atomic
 from tapwise.core.seeds import Split
 from tapwise.core.types import Prompt
 from tapwise.data import read_episodes
+from tapwise.dialects import Dialect
 from tapwise.evaluation.live import play
+from tapwise.evaluation.recorded import warn_of_obstacles
 from tapwise.policies import is_url, load_policy
+from tapwise.policies.local import within_processor_limit
 from tapwise.policies.scripted import SCRIPTS, ScriptedPolicy
 from tapwise.policies.settings import choose_dialect
 from tapwise.rollout.pool import Pool
@@ -93,6 +96,11 @@ def load_context(
             choose_dialect(recipe.teacher.dialect, find(teacher))
     vlm = Vlm(recipe.model, recipe.seed)
     dialect = choose_dialect(recipe.dialect.model_dump(exclude_unset=True), vlm.folder)
+    dialect = within_processor_limit(dialect, vlm)
+    examples = _expressible(examples, dialect)
+    if "semi-online" in recipe.stages:
+        warn_of_obstacles(episodes_of(examples), recipe.semi_online.rule, dialect)
+    warn_of_obstacles([*chain(*recorded.values())], recipe.eval.rule, dialect)
     context = Context(recipe, vlm, dialect, pool, examples, recorded, out)
     _refuse_long(context)
     longest = max(first_prompts(context), key=vlm.encoder.length)
@@ -121,6 +129,21 @@ def record_demonstrations(context: Context) -> None:
         _refuse_long(context)
     for split in _SCORED if recipe.eval.sop else ():
         context.recorded[split] = read_scorable(EpisodeFile(path=record(split, _scored_tasks(recipe, pool, split))))
+
+
+def _expressible(examples: list[Example], dialect: Dialect) -> list[Example]:
+    kept = []
+    for example in examples:
+        try:
+            example.label(dialect)
+            kept.append(example)
+        except DataError as error:
+            if not example.skippable:
+                raise DataError(f"{error}\nSet skip_unreadable for that file to leave such steps out") from None
+            log.warning("left out %s", error)
+    if examples and not kept:
+        raise DataError(f"the {dialect.settings.name} dialect can express no step of data.files")
+    return kept
 
 
 def _refuse_long(context: Context) -> None:

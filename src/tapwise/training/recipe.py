@@ -52,10 +52,12 @@ class Recipe(Settings):
     def _offline(cls, values: Any) -> Any:
         """A recipe that works on recordings and never mentions an environment is not scored in the default one."""
         match values:
-            case {"env": _} | {"data": {"demonstrations": _}}:
+            case {"data": {"demonstrations": count}} if count:
+                return values
+            case {"env": dict(env)} if env.keys() - {"devices"}:
                 return values
             case dict() if isinstance(table := values.get("eval", {}), dict) and isinstance(values.get("stages"), list):
-                recorded = "semi-online" in values["stages"] or {"test_file", "validation_file"} & table.keys()
+                recorded = "semi-online" in values["stages"] or table.get("test_file") or table.get("validation_file")
                 if recorded and "rl" not in values["stages"]:
                     return values | {"eval": {"live": False} | table}
         return values

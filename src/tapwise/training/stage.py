@@ -31,9 +31,11 @@ class Context:
     out: Path
 
     def examples_for(self, stage: str, max_episodes: int | None = None) -> list[Example]:
+        """A step that is marked as harmful is not imitated, and stays in the history of later ones."""
         examples = [example for example in self.examples if stage in (example.stages or [stage])]
         first = {episode.source for episode in episodes_of(examples)[:max_episodes]}
-        return [example for example in examples if example.episode.source in first]
+        imitable = [e for e in examples if stage == "semi-online" or e.step.labels.annotation != "HARMFUL"]
+        return [example for example in imitable if example.episode.source in first]
 
     def prompt(self, example: Example) -> Prompt:
         """The very prompt that the model would get for this step as a policy."""
