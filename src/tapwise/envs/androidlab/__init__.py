@@ -1,0 +1,1 @@
+"""AndroidLab, from the user's checkout."""

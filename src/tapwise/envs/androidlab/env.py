@@ -1,0 +1,160 @@
+"""AndroidLab's tasks, scored by its own judges, and training goals for its apps, scored by the VLM judge."""
+
+import asyncio
+import inspect
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pydantic import Field
+
+from tapwise.core import Action, ConfigError, Observation, Reply, Task
+from tapwise.core.seeds import Split, derive_seed, draw_tasks
+from tapwise.core.settings import Settings
+from tapwise.core.uitree import read_nodes
+from tapwise.envs.adb.env import AdbEnv
+from tapwise.envs.androidlab import phone
+from tapwise.envs.androidlab.answers import AnswerJudge
+from tapwise.envs.androidlab.checkout import Checkout
+from tapwise.envs.androidlab.goals import read_goals
+from tapwise.envs.androidlab.judges import Judges
+from tapwise.envs.androidlab.report import difficulty, measures
+from tapwise.envs.androidlab.trace import Moment, write_trace
+
+# What MobileRL's models were told that the app in front is called.
+_LABELS = {
+    "BlueCoins": "com.rammigsoftware.bluecoins",
+    "Calendario-by-Skuld": "com.skuld.calendario",
+    "Aldiko-Book-Reader": "com.aldiko.android",
+    "clock": "com.google.android.deskclock",
+    "contacts": "com.google.android.contacts",
+    "Map.me": "com.mapswithme.maps.pro",
+    "Project100Pi-Music-Player": "com.Project100Pi.themusicplayer",
+    "settings": "com.android.settings",
+    "Zoom": "us.zoom.videomeetings",
+    "Google-Nexus-Launcher": "com.google.android.apps.nexuslauncher",
+}
+_NO_STEPS = {"complete": False, "sub_goals": {}, "sub_sr": 0, "rrr": None, "ror": 0}
+
+
+class _Options(Settings):
+    checkout: str = Field(min_length=1)
+    python: str = sys.executable
+    answer_judge: AnswerJudge | None = None
+    goals: str | None = None
+    traces: str | None = None
+    enter_after_typing: bool | None = None  # None: as the checkout's own runner does
+    launch_wait: float = Field(default=15.0, ge=0, le=3600)  # a splash screen is still, so settling would stop on it
+    judge_timeout: float = Field(default=300.0, gt=0, le=86400)
+
+
+class AndroidLabEnv(AdbEnv):
+    def __init__(self, checkout: str, address: str | None = None, **options: Any) -> None:
+        inherited = inspect.signature(AdbEnv).parameters
+        super().__init__(address, **{key: value for key, value in options.items() if key in inherited})
+        own = {key: value for key, value in options.items() if key not in inherited}
+        self._options = chosen = _Options.parse({"checkout": checkout, **own}, "env.options")
+        self._lab = lab = Checkout(checkout)
+        self._judges = Judges(lab, chosen.python, chosen.answer_judge, chosen.judge_timeout)
+        self._traces = Path(chosen.traces).expanduser() if chosen.traces else None
+        self._splits = {"test": lab.tasks} | (read_goals(Path(chosen.goals).expanduser(), lab) if chosen.goals else {})
+        self._tasks = {name: task for tasks in self._splits.values() for name, task in tasks.items()}
+        self.apps |= {name: package for name, package in (_LABELS | lab.packages).items() if name not in self.apps}
+
+    def templates(self) -> Mapping[str, int]:
+        return dict.fromkeys(self._tasks, self._lab.kind.budget)
+
+    def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
+        if split not in self._splits:
+            raise ConfigError(
+                f"AndroidLab's own tasks are only for testing. For the {split} split, "
+                "write goals with `tapwise androidlab goals` and name their file in env.options.goals"
+            )
+        if not (names := [name for name in templates if name in self._splits[split]]):
+            where = "env.templates names" if self._splits[split] else f"{self._options.goals} holds"
+            raise ConfigError(f"{where} no task of the {split} split")
+        if count and count % len(names):  # the first few would all be of one app
+            Random(derive_seed(split, *key)).shuffle(names)
+        if split == "test":
+            self._judges.check(names[:count])
+            self._make_traces_folder()
+        return draw_tasks(names, split, count or len(names), *key)
+
+    def _make_traces_folder(self) -> None:
+        try:
+            if self._traces:
+                self._traces.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"env.options.traces: cannot make {self._traces}: {error.strerror}") from None
+
+    def judged(self, template: str) -> bool:
+        return template not in self._lab.tasks
+
+    async def set_up(self, task: Task) -> str:
+        self._task, self._moments, self._result = self._tasks[task.template], list[Moment](), dict[str, Any]()
+        if not self.judged(task.template):
+            self.tree_need = "required"  # the judges skip a step that has none, which would read as a failure
+        await self.call(phone.prepare, self.device, self._task)
+        await asyncio.sleep(self._options.launch_wait)
+        self._from_service = await self.call(phone.service_has_tree, self.device, self._task)
+        return self._task.instruction
+
+    def fetch_tree(self) -> str:
+        return phone.service_tree(self.device) if self._from_service else super().fetch_tree()
+
+    def type_text(self, text: str) -> None:
+        self.device.keyboard.clear()
+        super().type_text(text)
+        chosen = self._options.enter_after_typing
+        if self._lab.kind.enter_after_typing if chosen is None else chosen:
+            self.device.keyboard.press("ENTER")
+
+    def before_action(self, observation: Observation, reply: Reply) -> None:
+        if reply.action:
+            queried = self._task.query and phone.run_query(self.device, self._task.query)
+            self._moments.append(Moment(observation, queried, reply.action))
+
+    async def score(self) -> float:
+        result = await self._judge() if self._moments else _NO_STEPS
+        self._result = {"task_id": self._task.name, **result, "judges": self._lab.judges}
+        return float(self._result["complete"])
+
+    async def _judge(self) -> dict[str, Any]:
+        """A trace is kept only once it has a score, so that generate_result.py never meets a lost attempt."""
+        with TemporaryDirectory(prefix="tapwise-androidlab-") as scratch:
+            trace = Path(scratch, f"{self._task.name}_{datetime.now():%Y-%m-%d_%H-%M-%S-%f}")
+            await self.call(write_trace, trace, self._task, self._moments)
+            result = await self._judges.judge(self._task, trace)
+            if self._traces:
+                await self.call(shutil.copytree, trace, self._traces / trace.name)
+        return result | ({"trace": trace.name} if self._traces else {})
+
+    def details(self) -> dict[str, Any]:
+        steps = self._task.human_steps
+        return {"app": self._task.app} | ({"difficulty": difficulty(steps)} if steps else {}) | self._result
+
+    def report(self, outcomes: Sequence[tuple[bool, Mapping[str, Any]]]) -> dict[str, Any]:
+        scored = [details for _, details in outcomes if "task_id" in details]
+        return measures(scored, len(self._lab.tasks)) if scored else {}
+
+    def self_test(self) -> tuple[Task, Callable[[Observation], Reply]]:
+        """A task that needs no answer judge, and a script that solves it from the UI tree. Do nothing first."""
+        self._judges.check(["setting_0"])
+        return Task("setting_0", 0), _turn_on_airplane_mode
+
+
+def _turn_on_airplane_mode(observation: Observation) -> Reply:
+    nodes = read_nodes(observation.tree or "<hierarchy/>")
+    labels = [node.text for node in nodes]
+    for label in ("Airplane mode", "Network & internet"):
+        if label in labels:
+            left, top, right, bottom = nodes[labels.index(label)].box
+            if label == "Airplane mode" and any(node.checked for node in nodes[labels.index(label) :][:2]):
+                return Reply(Action("terminate"))
+            return Reply(Action("click", ((left + right) // 2, (top + bottom) // 2)))
+    return Reply(Action("terminate", status="failure"))
