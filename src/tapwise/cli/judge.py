@@ -1,5 +1,97 @@
-"""The `judge` command."""
+"""The `judge` and `judge-export` commands."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.table import Table
+from typer import Argument, Option
+
+from tapwise.cli.options import Out, tables_of
+from tapwise.core import ConfigError
 
 app = typer.Typer()
+
+ImageRoot = Annotated[Path | None, Option(help="Where to find the screenshots.")]
+Swipes = Annotated[str, Option(help="How the file stores swipes; see `data validate`.")]
+
+
+@app.command()
+def judge(
+    run: Annotated[Path, Argument(help="An episode file, or an output folder.")],
+    out: Annotated[Path, Option(help="The same command again resumes in it.")],
+    policies: Annotated[
+        list[str] | None, Option("--policy", help="A judge: a base URL, a model folder or a hub id. Repeat for a vote.")
+    ] = None,
+    model_names: Annotated[
+        list[str] | None, Option("--model-name", help="One for each --policy, or several judges at one URL.")
+    ] = None,
+    image_root: ImageRoot = None,
+    swipes: Swipes = "finger",
+    max_workers: Annotated[int, Option(min=1, help="Episodes in flight.")] = 8,
+    sets: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Such as judge.min_votes=2, or policy.timeout=30 for each --policy."),
+    ] = None,
+) -> None:
+    """Score saved episodes by the VLM judge, and compare it with the checkers."""
+    from tapwise.evaluation.judge import judge_run
+
+    tables = tables_of(sets, judge={}, policy={})
+    table = tables["judge"]
+    if policies or model_names or tables["policy"]:
+        if "models" in table:
+            raise ConfigError("name the judges with --policy, --model-name and policy keys, or judge.models; not both")
+        table["models"] = [tables["policy"] | model for model in _models(policies or [], model_names or [])]
+    _show(judge_run(run, out, table, image_root, swipes.lower(), max_workers))
+
+
+def _models(policies: list[str], names: list[str]) -> list[dict[str, Any]]:
+    if not names:
+        return [{"policy": policy} for policy in policies]
+    if len(policies) not in (1, len(names)):
+        raise ConfigError(f"{len(names)} --model-name need one --policy, or one each, not {len(policies)}")
+    return [{"policy": policies[i % len(policies)], "model_name": name} for i, name in enumerate(names)]
+
+
+def _rate(row: dict[str, Any], key: str) -> list[str]:
+    rate = ["-", "-"] if row[key] is None else [f"{row[key]:.3f}", "{:.3f} to {:.3f}".format(*row["interval"])]
+    return [*rate, str(row["episodes"])]
+
+
+def _show(summary: dict[str, Any]) -> None:
+    rows = summary["judges"] + ([summary | {"name": "the vote"}] if len(summary["judges"]) > 1 else [])
+    scores = Table("judge", "success", "95% interval", "episodes", "no verdict")
+    columns = "judge", "accuracy", "95% interval", "episodes", "false\nsuccesses", "false\nfailures"
+    agreement = Table(*columns, title="Agreement with the checkers", collapse_padding=True)
+    for row in rows:
+        scores.add_row(row["name"], *_rate(row, "success"), str(row["no_verdict"]))
+        if own := row["agreement"]:
+            agreement.add_row(
+                row["name"], *_rate(own, "accuracy"), str(own["false_success"]), str(own["false_failure"])
+            )
+    unchecked = "No episode has a checker's score to compare with."
+    Console(markup=False, highlight=False).print(scores, agreement if summary["agreement"] else unchecked)
+
+
+@app.command("judge-export")
+def judge_export(
+    runs: Annotated[list[Path], Argument(help="Episode files or output folders, such as those of `tapwise judge`.")],
+    out: Out,
+    labels: Annotated[str, Option(help="checker, vote, or any: the checker's if there is one.")] = "any",
+    image_root: ImageRoot = None,
+    swipes: Swipes = "finger",
+) -> None:
+    """Write labelled traces, and a recipe that fine-tunes a judge on them."""
+    from tapwise.evaluation.judge.export import RECIPE, export_traces
+
+    summary = export_traces(runs, out, labels.lower(), image_root, swipes.lower())
+    table = Table("split", "traces", "successes", "failures", "checker-labelled", "model-labelled")
+    for split, counts in summary["splits"].items():
+        table.add_row(split, *map(str, counts.values()))
+    Console(markup=False).print(table)
+    counts = summary["unlabelled"], summary["duplicates"], len(summary["skipped"])
+    print("left out: {} unlabelled, {} duplicates, {} cut short or replayed".format(*counts))
+    print(f"next: tapwise train {shlex.quote(str(out / RECIPE))} --out DIR --set model.path=MODEL")

@@ -25,6 +25,7 @@ class Panel:
     def __init__(self, settings: JudgeSettings) -> None:
         self._min_votes = settings.min_votes
         self._members = [Served(model) if is_url(model.policy) else Local(model) for model in settings.models]
+        self.names = [member.name for member in self._members]
 
     async def score(self, episode: Episode) -> Episode:
         votes: list[dict[str, Any]] = []
@@ -49,11 +50,13 @@ async def _vote(member: Served | Local, episode: Episode, observation: Observati
     try:
         reply = await member.ask(observation)
         for characters in (TREE_CHARACTERS // 4, 0):
-            if reply is None and (tree := step_list(episode.steps, characters)) != observation.tree:
+            if reply:
+                break
+            if (tree := await asyncio.to_thread(step_list, episode.steps, characters)) != observation.tree:
                 vote["shortened"] = True
                 reply = await member.ask(observation := replace(observation, tree=tree))
     except ServerError as error:
-        return vote | {"error": str(error)}
+        return vote | {"error": str(error), "server_error": True}
     if reply is None:
         return vote | {"error": "the prompt is too long, even with no outlines; lower its dialect.max_pixels"}
     outcome = {"verdict": int(reply.action.text == "1")} if reply.action else {"error": reply.error}

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from tapwise.core import Action, Step
-from tapwise.dialects.judge import SHEET_PIXELS, defused
+from tapwise.dialects.judge import SHEET_PIXELS
+from tapwise.sim.draw import text_font
 
 GREEN, RED = (0, 200, 0), (220, 0, 0)
 _MIN_WIDTH = 256  # smaller screenshots are enlarged, so that their captions can be read
 _CAPTION, _MARGIN = 0.16, 0.02  # of a cell's width
 _MAX_CAPTION = 80  # characters
+_NO_TAGS = str.maketrans("<>", "()")  # a judge may copy what it reads here
 
 
 def draw_sheet(steps: Sequence[Step]) -> Image.Image:
@@ -46,13 +48,13 @@ def _cell(number: int, step: Step, width: int, height: int) -> Image.Image:
 
 def _caption(number: int, typed: str | None, width: int, height: int) -> Image.Image:
     caption = Image.new("RGB", (width, height), "white")
-    draw, font = ImageDraw.Draw(caption), ImageFont.load_default(max(1, height * 0.85))
+    draw, font = ImageDraw.Draw(caption), text_font(max(1, int(height * 0.85)))
     draw.text((height * 0.1, height / 2), str(number), "black", font, "lm")
     if typed:
         left = height * 0.4 + draw.textlength(str(number), font)
-        text = defused(" ".join(typed.split())[:_MAX_CAPTION].encode(errors="replace").decode())
-        fitted = font.size * (width - left - 2) / max(1, draw.textlength(text, font))  # type: ignore[union-attr]
-        small = ImageFont.load_default(max(1, height * 0.4, min(height * 0.7, fitted)))
+        text = " ".join(typed.split())[:_MAX_CAPTION].translate(_NO_TAGS).encode(errors="replace").decode()
+        fitted = font.size * (width - left - 2) / max(1, draw.textlength(text, font))
+        small = text_font(int(max(1, height * 0.4, min(height * 0.7, fitted))))
         draw.text((left, height / 2), text, RED, small, "lm")
     return caption
 
