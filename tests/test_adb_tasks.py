@@ -158,3 +158,14 @@ def test_files_as_users_save_them(write, tmp_path):
 def test_the_manuals_example_loads(write):
     [example] = re.findall(r"```toml\n(.*?)```", (Path(__file__).parents[1] / "docs/phone.md").read_text(), re.DOTALL)
     assert all(read_tasks(write(example)).tasks["brightness"].instances.values())
+
+
+def test_an_evaluation_does_not_resume_across_an_edit_of_the_tasks(write, bench, tmp_path):
+    def run(text):
+        options = {"tasks": str(write(text)), "settle": 0}
+        env = {"name": "adb", "options": options, "templates": ["open"], "addresses": [bench[1]]}
+        return evaluate("noop", tmp_path / "out", env, episodes=1)
+
+    assert run(TASKS) == run(TASKS + "# a comment\n")
+    with pytest.raises(ConfigError, match="tasks: "):
+        run(TASKS.replace("expect = 1", "expect = 0"))

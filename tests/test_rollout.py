@@ -107,3 +107,15 @@ def test_the_checker_names_the_mistake(name, message):
 def test_a_wrong_name_gets_a_suggestion(settings, message):
     with pytest.raises(ConfigError, match=message):
         Pool(EnvSettings(**settings))
+
+
+def test_a_lost_device_is_set_aside_and_tried_ever_more_rarely():
+    jobs = [(Task("clock.enable", seed), 0) for seed in range(3)]
+    with Pool(EnvSettings(name="user_envs:Unplugged", addresses=["dead", "fine"])) as pool:
+        for _ in range(8):
+            assert [episode.reward for episode in pool.run(load_policy("expert"), jobs)] == [1, 1, 1]
+        assert pool.envs[0].tries == 4  # in rounds 1, 2, 4 and 8
+    with Pool(EnvSettings(name="user_envs:Unplugged", addresses=["dead"])) as pool:
+        for _ in range(2):
+            with pytest.raises(EnvError, match=r"no device was left.*did not boot"):
+                pool.run(load_policy("expert"), jobs)

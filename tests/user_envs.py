@@ -4,7 +4,7 @@ import asyncio
 import random
 from typing import ClassVar
 
-from tapwise.core import EnvError, Observation
+from tapwise.core import DeviceLostError, EnvError, Observation
 from tapwise.envs.sim import SimEnv
 
 
@@ -93,3 +93,20 @@ class ScoresNone(SimEnv):
 class Trusting(SimEnv):
     async def score(self):
         return float(self._declared)
+
+
+class Unplugged(SimEnv):
+    """The device at the address `dead` never works."""
+
+    tries = 0
+
+    def __init__(self, address):
+        super().__init__()
+        self.address = address
+
+    async def reset(self, task):
+        if self.address == "dead":
+            self.tries += 1
+            await asyncio.sleep(0.05)  # the other devices finish first
+            raise DeviceLostError("it did not boot")
+        return await super().reset(task)

@@ -45,7 +45,7 @@ app.add_typer(command, name="command")
 
 @app.command()
 def train(
-    recipe: Annotated[str, Argument(help="A TOML file, or quickstart, semi-online, smoke or miniwob.")],
+    recipe: Annotated[str, Argument(help="A TOML file, or a built-in name such as semi-online.")],
     out: Out,
     sets: Sets = None,
     system_prompt: SystemPrompt = None,

@@ -11,7 +11,6 @@ from typer import Option
 from tapwise.cli.options import overrides_of
 from tapwise.core import ConfigError
 from tapwise.core.progress import console
-from tapwise.core.settings import suggest
 
 app = typer.Typer()
 
@@ -31,6 +30,7 @@ def sim(
     ] = None,
 ) -> None:
     """Serve simulated phones to any adb client, until Ctrl-C."""
+    from tapwise.core.settings import suggest
     from tapwise.sim.adb import AdbServer, Faults
 
     if adb_port is None:

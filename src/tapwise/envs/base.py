@@ -43,6 +43,10 @@ class BaseEnv:
         """Whether it has no checker, so that the VLM judge scores it and `score` is not called."""
         return False
 
+    def fingerprint(self) -> str | None:
+        """Of the user's files that define its tasks, so that an evaluation does not resume across an edit."""
+        return None
+
     def details(self) -> dict[str, Any]:
         """JSON to store with the episode that was just scored. Results are broken down by `app` and `difficulty`."""
         return {}

@@ -8,6 +8,7 @@ from tapwise.core import Action, ConfigError, Observation, Reply, Screenshot, Ta
 from tapwise.core.actions import is_number
 from tapwise.core.seeds import SEEDS
 from tapwise.core.uitree import read_nodes
+from tapwise.envs.base import BaseEnv
 
 
 def _require(condition: object, env: Any, problem: str) -> None:
@@ -70,6 +71,8 @@ async def _check_task(env: Any, task: Task, budget: int) -> None:
             raise ConfigError(
                 f"{type(env).__name__}: step failed ({error}); an invalid reply's action is None"
             ) from error
+    if isinstance(env, BaseEnv) and env.judged(task.template):
+        return
     _require(checked_score(env, await env.score()) <= 0.5, env, f"{task} succeeds when the agent does nothing")
 
     observation = checked_observation(env, await env.reset(task))

@@ -19,6 +19,13 @@ BUILT_IN = {
     "androidworld-http": "tapwise.envs.androidworld.http:AndroidWorldHttpEnv",
     "androidlab": "tapwise.envs.androidlab.env:AndroidLabEnv",
 }
+# The keys that say where episodes run, and move no score. A run that is resumed may change them.
+PLACEMENT = (
+    "devices",
+    "addresses",
+    *(f"options.{key}" for key in ("address", "boot_timeout", "timeout")),
+    *(f"emulators.{key}" for key in ("boot_timeout", "replacements", "memory_gb", "disk_gb", "adb_port", "first_port")),
+)
 
 
 class EnvSettings(Settings):

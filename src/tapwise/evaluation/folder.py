@@ -67,7 +67,7 @@ class Results(Generic[T]):
     def _agree(self, settings: dict[str, Any]) -> None:
         old, new = dict(flatten(json.loads((self.out / _SETTINGS).read_bytes()))), dict(flatten(settings))
         # A key that only the new settings have came with a later release, unless the user chose it.
-        keys = [*old, *(key for key in new if key not in old and ".options." in key)]
+        keys = [*old, *(key for key in new if key not in old and key.startswith("env.options."))]
         if changed := [f"  {k}: {old.get(k)!r:.80} -> {new.get(k)!r:.80}" for k in keys if old.get(k) != new.get(k)]:
             heading = f"{self.out} is not an empty folder, and its scores are under other settings; choose another"
             raise ConfigError("\n".join([heading, *changed[:20]]))

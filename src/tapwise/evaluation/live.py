@@ -8,9 +8,9 @@ from typing import Any
 from tapwise.core import ConfigError, Episode, Task
 from tapwise.core.progress import progress_bar
 from tapwise.core.seeds import SEEDS, Split, derive_seed
-from tapwise.core.settings import suggest
+from tapwise.core.settings import flatten, suggest
 from tapwise.data.writing import append_episodes
-from tapwise.envs.settings import EnvSettings
+from tapwise.envs.settings import PLACEMENT, EnvSettings
 from tapwise.evaluation.folder import Results
 from tapwise.evaluation.judge import JudgeSettings, make_judge
 from tapwise.evaluation.scores import Outcome, summarise, versions
@@ -22,7 +22,6 @@ from tapwise.rollout.pool import Pool, refuse_mostly_lost
 log = logging.getLogger(__name__)
 
 _WAVES = 8  # episodes held in memory for each device
-_PLACEMENT = {"devices", "addresses", "retries", "emulators"}  # where episodes run, which a rerun may change
 
 
 def _job(task: Task) -> tuple[Task, int]:
@@ -78,7 +77,8 @@ def evaluate(
         agent = load_policy(policy, temperature, options=chosen)
         record: dict[str, Any] = {"format_version": 1, "split": split, "seed": seed, "step_limits": pool.budgets}
         record |= {"policy": agent.describe(), "judge": pool.judge.describe() if pool.judge else None}
-        folder.begin(record | {"count": len(tasks), "env": settings.model_dump(exclude=_PLACEMENT)})
+        fixed = {key: value for key, value in flatten(settings.model_dump()) if key not in (*PLACEMENT, "retries")}
+        folder.begin(record | {"count": len(tasks), "tasks": pool.hooks.fingerprint(), "env": fixed})
         left = folder.left(len(tasks))
         if folder.scored:
             log.info("%d of %d episodes are scored already", len(folder.scored), len(tasks))

@@ -125,4 +125,4 @@ def _raw_text(message: dict[str, Any]) -> str:
     match message.get("tool_calls"):
         case [{"function": {"name": str(name), "arguments": str(arguments)}}, *_]:
             pieces.append(f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>')
-    return "\n".join(filter(None, pieces))
+    return "\n".join(filter(None, pieces)).strip()

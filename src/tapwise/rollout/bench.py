@@ -16,6 +16,7 @@ class Bench:
     def __init__(self, devices: int) -> None:
         self._devices, self._cause = devices, ""
         self._waits: dict[int, int] = {}
+        self._told: set[str] = set()
         self._times, self._lost = Counter[int](), Counter[int]()
 
     def __contains__(self, device: int) -> bool:
@@ -41,4 +42,6 @@ class Bench:
     def set_aside(self, device: int, cause: str) -> None:
         self._waits[device], self._cause = 2 ** self._times[device], cause
         self._times[device] += 1
-        log.warning("device %d is set aside: %s", device + 1, cause)
+        if cause not in self._told:
+            self._told.add(cause)
+            log.warning("device %d is set aside: %s", device + 1, cause)

@@ -1,9 +1,6 @@
 """Recipes: every setting of a run, validated before any work starts."""
 
-import re
-import tomllib
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,6 +8,7 @@ from pydantic import Field, model_validator
 
 from tapwise.core import ConfigError
 from tapwise.core.settings import Settings, assign, flatten, suggest
+from tapwise.core.toml import read_toml
 from tapwise.dialects import DialectSettings, make_dialect
 from tapwise.envs.settings import EnvSettings
 from tapwise.evaluation.judge import JudgeSettings
@@ -27,7 +25,6 @@ from tapwise.training.settings import (
 )
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
-MAX_BYTES = 1 << 20
 
 
 class Recipe(Settings):
@@ -102,25 +99,6 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     path = Path(name) if Path(name).is_file() else BUILT_IN.get(str(name).lower())
     if path is None:
         raise ConfigError(f"{str(name)!r} is no file and no built-in recipe, {suggest(str(name), BUILT_IN)}")
-    if path.stat().st_size > MAX_BYTES:
-        raise ConfigError(f"{path} is larger than a recipe may be ({MAX_BYTES:,} bytes)")
-    try:
-        table = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    table, lines = read_toml(path, "recipe")
     assign(table, overrides or {})
-    return Recipe.parse(table, str(name), {key: n for key, n in _key_lines(text) if key not in (overrides or {})})
-
-
-def _key_lines(text: str) -> Iterator[tuple[str, int]]:
-    """Where the plainly written keys stand, for error messages: tomllib does not say."""
-    prefix, items = "", Counter[str]()
-    for number, line in enumerate(text.split("\n"), 1):
-        if header := re.match(r"\s*\[(\[?)\s*([\w.-]+)\s*\]", line):
-            yield header[2], number
-            prefix = f"{header[2]}.{items[header[2]]}." if header[1] else f"{header[2]}."
-            items[header[2]] += 1
-        elif key := re.match(r"\s*([\w.-]+)\s*=", line):
-            yield prefix + key[1], number
+    return Recipe.parse(table, str(name), {key: n for key, n in lines.items() if key not in (overrides or {})})

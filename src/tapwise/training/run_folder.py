@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from tapwise.core import CheckpointError
 from tapwise.core.files import PARTIAL, atomic, remove, write_json
+from tapwise.envs.settings import PLACEMENT
 from tapwise.training.recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -22,8 +23,7 @@ CHANGEABLE = (
     "model.micro_batch_tokens",
     "model.sample_batch_tokens",
     "model.device",
-    "env.devices",
-    "env.addresses",
+    *(f"env.{key}" for key in PLACEMENT),
     "rl.updates",
     "semi_online.updates",
     "teacher.concurrency",
@@ -102,7 +102,10 @@ class RunFolder:
         new = recipe.flat() | {_DATA: data}
         changed = {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)}
         if refused := [f"  {key}: {was!r} -> {now!r}" for key, (was, now) in changed.items() if key not in CHANGEABLE]:
-            advice = f"Only {', '.join(CHANGEABLE)} may change. Use another --out; model.path may name a checkpoint."
+            advice = (
+                "Only the number of updates, token batches, devices and time-outs may change. "
+                "Use another --out; model.path may name a checkpoint."
+            )
             raise CheckpointError("\n".join([f"{self.path} holds a run with other settings:", *refused, advice]))
         return changed
 

@@ -4,7 +4,6 @@ import itertools
 import math
 import re
 import shlex
-import tomllib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +11,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tapwise.core import ConfigError
 from tapwise.core.seeds import SEEDS, Split, derive_seed
 from tapwise.core.settings import Settings, suggest
+from tapwise.core.toml import read_toml
 from tapwise.envs.adb.apps import Apps
 
-MAX_BYTES = 1 << 20
 MAX_INSTANCES = 100_000  # of one task
 _SLOT = re.compile(r"\{\{\s*([^{}]*?)\s*\}\}")
 _CLOSED = re.compile(r"""(?:[^'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*+""", re.DOTALL)  # up to a quote that stays open
@@ -156,34 +154,15 @@ class TaskFile(Settings):
 
 
 class _Lines(dict[str, int]):
-    """Where each key stands, or else the table around it: tomllib does not say."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__({"": 1})
-        prefix = ""
-        for number, line in enumerate(re.sub("[\"']", "", text).split("\n"), 1):
-            if header := re.match(r"\s*\[+([\w. -]+)\]+\s*(#|$)", line):
-                prefix = header[1].strip() + "."
-                self.setdefault(prefix[:-1], number)
-            elif key := re.match(r"\s*([\w.-]+)\s*=", line):
-                self.setdefault(prefix + key[1], number)
+    """Where each key stands, or else the table around it."""
 
     def __contains__(self, key: object) -> bool:
         return True
 
     def __missing__(self, key: str) -> int:
-        return self[key.rpartition(".")[0]]
+        return self[key.rpartition(".")[0]] if key else 1
 
 
 def read_tasks(path: Path) -> TaskFile:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ConfigError(f"{path} is larger than a task file may be ({MAX_BYTES:,} bytes)")
-        table = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
-    return TaskFile.parse(table, str(path), _Lines(text))
+    table, lines = read_toml(path, "task file")
+    return TaskFile.parse(table, str(path), _Lines(lines))

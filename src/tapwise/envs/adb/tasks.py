@@ -36,6 +36,9 @@ class TaskFileEnv(AdbEnv):
     def templates(self) -> dict[str, int]:
         return {name: spec.max_steps for name, spec in self._tasks.items()}
 
+    def fingerprint(self) -> str:
+        return f"{derive_seed(repr(self._tasks)):x}"
+
     def judged(self, template: str) -> bool:
         return self._tasks[template].judge
 
@@ -80,8 +83,7 @@ class TaskFileEnv(AdbEnv):
             raise EnvError(f"{device.serial} did not start {package}; leave `app` out and start it in `setup`")
 
     async def score(self) -> float:
-        if not (line := self._instance.check.strip()):
-            return 0.0  # the judge scores this task; only check-env asks, having done nothing
+        line = self._instance.check.strip()
         result = await self.call(retried, lambda: self.device.run(line))
         # 1 is how grep, test and cat say no. Anything higher is a missing command or service, or a crash.
         if result.returncode > 1:

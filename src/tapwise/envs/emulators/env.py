@@ -79,6 +79,9 @@ class EmulatorEnv(BaseEnv):
     def judged(self, template: str) -> bool:
         return self._hooks.judged(template)
 
+    def fingerprint(self) -> str | None:
+        return self._hooks.fingerprint()
+
     def details(self) -> dict[str, Any]:
         return self._hooks.details()
 
