@@ -134,9 +134,9 @@ def _node(kind, bounds, children="", **given):
 
 
 @contextmanager
-def lab_device(serial="lab"):
+def lab_device(serial="lab", port=0):
     """A simulated device that opens any package and has a clock. Its `address` is on a free loopback port."""
-    with AdbServer(port=0, devices=0) as server:
+    with AdbServer(port=port, devices=0) as server:
         device = server.add(serial)
         device.port, device.address = server.port, f"127.0.0.1:{server.port}/{serial}"
         device.settings["global"]["airplane_mode_on"] = "0"

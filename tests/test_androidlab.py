@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -122,32 +123,47 @@ def test_set_up_gives_the_date_the_app_and_the_lead_in(checkout, device):
 
 @pytest.mark.parametrize(("command", "message"), [("monkey", "cannot open"), ("date", "cannot set its date")])
 def test_another_image_is_set_aside(checkout, device, command, message):
-    del device.commands[command]
+    device.commands[command] = lambda argv: ("** No activities found to run, monkey aborted.", 1)
     with pytest.raises(DeviceLostError, match=message):
         play(device, checkout, "cantook_1", [DONE])
 
 
-def test_the_place_goes_to_a_local_emulators_console_and_to_no_other(checkout, device, tmp_path, monkeypatch):
-    heard, replies = [], [b"OK\r\n", b"KO: bad token\r\n"]
+@pytest.fixture
+def console():
+    """A listening socket, and an emulator that is named for it on an adb server at the next port, as in a container."""
+    while True:
+        with ExitStack() as stack:
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            port = listener.getsockname()[1]
+            with suppress(ConfigError, OSError):  # the next port is taken
+                emulator = stack.enter_context(lab_device(f"emulator-{port}", port + 1))
+                stack = stack.pop_all()
+                break
+    with stack:
+        yield listener, emulator
+
+
+def test_the_place_goes_to_the_emulators_own_console_and_to_no_other(checkout, console, tmp_path, monkeypatch):
+    (listener, contained), heard = console, []
 
     def listen():
-        for reply in replies:
-            with console.accept()[0] as connection:
+        for reply in (b"OK\r\n", b"KO: bad token\r\n"):
+            with listener.accept()[0] as connection:
                 heard.append(connection.recv(1000))
                 connection.sendall(reply)
 
+    threading.Thread(target=listen, daemon=True).start()
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".emulator_console_auth_token").write_text("token\n")
-    with socket.create_server(("127.0.0.1", 0)) as console, lab_device(f"emulator-{console.getsockname()[1]}") as local:
-        threading.Thread(target=listen, daemon=True).start()
-        local.props["ro.boot.qemu.avd_name"] = "Pixel"
-        monkeypatch.setenv("ANDROID_ADB_SERVER_PORT", str(device.port))
-        assert play(local, checkout, "map_1", [DONE]).reward == 0
+    with lab_device(contained.serial) as other:
+        assert play(contained, checkout, "map_1", [DONE]).reward == 0
+        other.props["ro.boot.qemu.avd_name"] = contained.props["ro.boot.qemu.avd_name"] = "Pixel"
+        assert play(other, checkout, "map_1", [DONE]).reward == 0
         assert not heard
-        monkeypatch.setenv("ANDROID_ADB_SERVER_PORT", str(local.port))
-        assert play(local, checkout, "map_1", [DONE]).reward == 0
+        assert play(contained, checkout, "map_1", [DONE]).reward == 0
         assert heard == [b"auth token\ngeo fix -122.156 37.438\nquit\n"]
-        refused = play(local, checkout, "map_1", [DONE])
+        monkeypatch.setenv("ANDROID_ADB_SERVER_PORT", str(other.port))
+        refused = play(other, checkout, "map_1", [DONE])
     assert (refused.reward, refused.stop) == (None, StopReason.ENV_ERROR)
     assert "KO: bad token" in refused.error
 
@@ -159,7 +175,7 @@ def test_the_place_goes_to_a_local_emulators_console_and_to_no_other(checkout, d
 def test_typing_replaces_the_text_and_presses_enter_as_the_checkout_does(tmp_path, device, package, options, enter):
     play(device, write_checkout(tmp_path, package), "setting_1", [Action("type", text="a b"), DONE], **options)
     sent = [line.removeprefix("input ") for line in device.log if line.startswith("input")]
-    assert sent == ["keycombination 113 29", "keyevent 67", "text a%sb", *["keyevent KEYCODE_ENTER"] * enter]
+    assert sent == ["keyevent" + " 67" * 100, "text a%sb", *["keyevent KEYCODE_ENTER"] * enter]
 
 
 @pytest.mark.parametrize(("name", "age", "reward"), [("map_1", 3, 1), ("map_1", 60, 0), ("setting_1", 3, 0)])

@@ -122,6 +122,7 @@ def test_a_goals_file_as_windows_saves_it_is_the_same(checkout, goals):
         ('{"app": "Setings", "goal": "Dim it"}', "did you mean 'settings'"),
         ('{"app": "Settings", "goal": " "}', "asks for nothing"),
         ('{"app": "Settings", "goal": "Dim it", "split": "test"}', "split"),
+        ('{"app": "Settings", "goal": "Dim it\\u0000"}', "control character"),
         ('["Dim it"]', "dictionary"),
         ("Dim it", "must be JSON"),
     ],
@@ -145,7 +146,7 @@ def test_a_recipe_runs_for_a_step(name, checkout, goals, tmp_path):
         overrides = {
             "model.path": "pocket",
             "model.max_prompt_tokens": 256,
-            "model.max_reply_tokens": 80,
+            "model.max_reply_tokens": 96,
             "model.micro_batch_tokens": 320,
             "dialect.system_prompt": "",
             "dialect.tree": False,

@@ -39,6 +39,7 @@ _LABELS = {
     "Zoom": "us.zoom.videomeetings",
     "Google-Nexus-Launcher": "com.google.android.apps.nexuslauncher",
 }
+_BACKSPACES = [67] * 100  # how both runners empty a field
 _NO_STEPS = {"complete": False, "sub_goals": {}, "sub_sr": 0, "rrr": None, "ror": 0}
 
 
@@ -108,7 +109,7 @@ class AndroidLabEnv(AdbEnv):
         return phone.service_tree(self.device) if self._from_service else super().fetch_tree()
 
     def type_text(self, text: str) -> None:
-        self.device.keyboard.clear()
+        self.device.shell(["input", "keyevent", *_BACKSPACES])
         super().type_text(text)
         chosen = self._options.enter_after_typing
         if self._lab.kind.enter_after_typing if chosen is None else chosen:

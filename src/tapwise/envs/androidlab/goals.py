@@ -14,6 +14,7 @@ from tapwise.core import DataError
 from tapwise.core.files import atomic
 from tapwise.core.seeds import Split
 from tapwise.core.settings import Settings, suggest
+from tapwise.core.uitree import NOT_XML
 from tapwise.envs.androidlab.checkout import LEAD_IN, Checkout, LabTask
 
 NEAR = 0.75  # the Dice coefficient of two goals' words
@@ -51,6 +52,8 @@ class Goal(Settings):
     @classmethod
     def _one_line(cls, goal: str) -> str:
         goal = " ".join(_LEAD_IN.sub("", unicodedata.normalize("NFC", goal)).split())
+        if NOT_XML.search(goal):
+            raise ValueError("holds a control character")
         if not words(goal):
             raise ValueError("asks for nothing")
         return goal
@@ -79,9 +82,8 @@ def read_goals(path: Path, checkout: Checkout) -> dict[Split, dict[str, LabTask]
         try:
             goal = Goal.parse(json.loads(line), place)
         except (ValueError, RecursionError) as error:
-            raise DataError(
-                f'{place}: a line must be JSON such as {{"app": "clock", "goal": "..."}}: {error}'
-            ) from None
+            cause = getattr(error, "msg", error)
+            raise DataError(f'{place}: must be JSON such as {{"app": "clock", "goal": "..."}} ({cause})') from None
         if not (app := apps.get(goal.app.strip().casefold())):
             raise DataError(f"{place}: AndroidLab has no app {goal.app!r}, {suggest(goal.app, apps)}")
         if twin := near(goal.goal, benchmark):

@@ -25,18 +25,19 @@ def prepare(device: Device, task: LabTask) -> None:
     if task.app != _MAPS and (result := device.run(f"su 0 date {_NOON}")).returncode:
         raise DeviceLostError(f"{device.serial} cannot set its date ({result.output[:100]!r}); use AndroidLab's image")
     if not device.launch(task.package):
-        kind = EnvError if task.package in device.packages() else DeviceLostError
-        raise kind(f"{device.serial} cannot open {task.package}; use AndroidLab's image, which has its apps")
+        raise DeviceLostError(f"{device.serial} cannot open {task.package}; use AndroidLab's image, which has its apps")
 
 
 def _set_place(device: Device) -> str | None:
-    """What went wrong, if anything. The console listens on the serial's port, on the adb server's own loopback.
+    """What went wrong, if anything. The console listens on the serial's port, beside the emulator's adb server.
 
-    Behind any server but the usual one, such as a container's, that port here would be another emulator's.
+    That is here for the usual server, and for a container of `env.emulators`, whose server has the next port.
+    Behind any other, that port here would be another emulator's.
     """
     port = re.fullmatch(r"emulator-(\d{1,5})", device.serial)
-    local = str(device.server) == str(parse_address(None)[0])
-    if not (port and local and device.query(["getprop", "ro.boot.qemu.avd_name"])):
+    if not port or str(device.server) not in (str(parse_address(None)[0]), f"127.0.0.1:{int(port[1]) + 1}"):
+        return None
+    if not device.query(["getprop", "ro.boot.qemu.avd_name"]):  # tapwise's simulator has such a serial, and no console
         return None
     token = Path.home() / ".emulator_console_auth_token"
     try:

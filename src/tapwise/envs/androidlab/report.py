@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-_LAB = "github.com/THUDM/Android-Lab, leaderboard"
-_MOBILERL = "github.com/THUDM/MobileRL, README"
+_LAB = "github.com/THUDM/Android-Lab, leaderboard at 373fc1d"
+_MOBILERL = "github.com/THUDM/MobileRL, README at 82f3b7e"
 _PUBLISHED = (
-    {"agent": "GPT-4o, XML", "sr": 0.2536, "sub_sr": 0.3056, "rrr": 1.0745, "ror": 0.8656, "source": _LAB},
-    {"agent": "GPT-4o, SoM", "sr": 0.3116, "sub_sr": 0.3502, "rrr": 0.8732, "ror": 0.8536, "source": _LAB},
-    {"agent": "Qwen2.5-VL-7B-Instruct", "sr": 0.101, "source": _MOBILERL},
-    {"agent": "GLM-4.1V-9B-Thinking", "sr": 0.246, "source": _MOBILERL},
-    {"agent": "MobileRL, Qwen2.5-VL-7B", "sr": 0.425, "source": _MOBILERL},
-    {"agent": "MobileRL, GLM-4.1V-9B-Base", "sr": 0.536, "source": _MOBILERL},
+    {"agent": "GPT-4o, XML", "success": 0.2536, "sub_sr": 0.3056, "rrr": 1.0745, "ror": 0.8656, "source": _LAB},
+    {"agent": "GPT-4o, SoM", "success": 0.3116, "sub_sr": 0.3502, "rrr": 0.8732, "ror": 0.8536, "source": _LAB},
+    {"agent": "Qwen2.5-VL-7B-Instruct", "success": 0.101, "source": _MOBILERL},
+    {"agent": "GLM-4.1V-9B-Thinking", "success": 0.246, "source": _MOBILERL},
+    {"agent": "MobileRL with Qwen2.5-VL-7B", "success": 0.425, "source": _MOBILERL},
+    {"agent": "MobileRL with GLM-4.1V-9B-Base", "success": 0.536, "source": _MOBILERL},
 )
 
 

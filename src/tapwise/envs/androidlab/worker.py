@@ -44,7 +44,7 @@ def _survey(evaluation: str, configs: list[str]) -> dict[str, Any]:
     """For each task that has a judge, whether it asks a language model."""
     import yaml
 
-    reader, asks = importlib.import_module(f"{evaluation}.configs").AppConfig, {}
+    reader, asks = importlib.import_module(f"{evaluation}.configs").AppConfig, dict[str, bool]()
     for path in configs:
         # AppConfig would swallow a failed import.
         for task in yaml.safe_load(Path(path).read_bytes())["tasks"]:
