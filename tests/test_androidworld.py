@@ -178,7 +178,7 @@ def test_a_dead_worker_is_replaced_and_the_episode_played_again(library, event, 
     library.fail_once(event, kind)
     assert play(library.table(), [WIFI], SOLVE, DONE, retries=1)[0].reward == 1
     first, _ = library.events("connect")
-    until(lambda: gone(first["logcat"]))
+    until(lambda: gone(first["logcat"]) and not Path(first["scratch"]).exists())
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,11 @@ class Worker:
     def __init__(self, python: str, timeout: float) -> None:
         self._timeout, self._asking = timeout, threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._scratch = tempfile.TemporaryDirectory(prefix="tapwise-androidworld-", ignore_cleanup_errors=True)
         try:
             # -P keeps this folder, with its http.py, off the import path.
             self.process = subprocess.Popen(
-                [python, "-P", _SCRIPT],
+                [python, "-P", _SCRIPT, self._scratch.name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -35,6 +36,7 @@ class Worker:
             )
         except OSError as error:
             self._log.close()
+            self._scratch.cleanup()
             raise ConfigError(f"env.options.python: cannot run {python}: {error.strerror}") from None
         assert self.process.stdin and self.process.stdout
         self._requests, self._replies = self.process.stdin, self.process.stdout
@@ -88,3 +90,4 @@ class Worker:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self._replies.close()
+        self._scratch.cleanup()

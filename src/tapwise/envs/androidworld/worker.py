@@ -10,10 +10,13 @@ import queue
 import re
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
@@ -142,7 +145,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     # Tasks stage their files under fixed names, which two workers would overwrite.
-    scratch = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="tapwise-androidworld-")
+    scratch = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=sys.argv[1])
     lines = queue.SimpleQueue[str]()
 
     def read() -> None:
@@ -150,6 +153,8 @@ def main() -> None:
         for line in requests:
             lines.put(line)
         shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(OSError):
+            Path(sys.argv[1]).rmdir()
         os.kill(-os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=read, daemon=True).start()
