@@ -27,10 +27,10 @@ from tapwise.cli.options import (
     overrides_of,
     policy_table,
     read_prompt,
-    show,
     tables_of,
 )
 from tapwise.cli.sop import sop
+from tapwise.cli.tables import show
 
 app = typer.Typer(
     help="Train and evaluate agents that operate a phone.",

@@ -1,11 +1,9 @@
-"""The options and tables that several commands share."""
+"""The options that several commands share."""
 
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
-from rich.console import Console
-from rich.table import Table
 from typer import Option
 
 from tapwise.core import ConfigError
@@ -98,26 +96,3 @@ def read_prompt(path: Path) -> str:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-
-
-def show(rows: list[dict[str, Any]], heading: str) -> None:
-    cells = [{heading: row["name"]} | _cells(row) for row in rows]
-    table = Table(*cells[0], collapse_padding="sop" in rows[0])
-    for row in cells:
-        table.add_row(*map(str, row.values()))
-    console = Console(markup=False)
-    console.print(table)
-    if sop := rows[0].get("sop"):
-        console.print(f"PG, TSR and Score: {sop['episodes']} recorded episodes, rule {sop['rule']}", highlight=False)
-
-
-def _cells(row: dict[str, Any]) -> dict[str, Any]:
-    cells: dict[str, Any] = {}
-    if row["episodes"]:
-        cells = {"success": f"{row['success']:.3f}", "95% interval": "{:.3f} to {:.3f}".format(*row["interval"])}
-        cells["episodes"] = row["episodes"]
-        cells |= {} if "sop" in row else {"device errors": row["env_errors"]}
-        cells |= {"server errors": row["server_errors"]} if row.get("server_errors") else {}
-    if "sop" in row:
-        cells |= {name: f"{row['sop'][name.lower()]:.3f}" for name in ("PG", "TSR", "Score")}
-    return cells | ({"seconds": f"{row['seconds']:.0f}"} if "seconds" in row else {})
