@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-PARTIAL = ".partial"
+from tapwise.core.errors import InputError
+
+PARTIAL, _LOCK = ".partial", ".lock"
 
 
 def remove(path: Path) -> None:
@@ -31,6 +33,25 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     if path.is_dir():
         remove(path)
     partial.replace(path)
+
+
+@contextmanager
+def claimed(
+    folder: Path, marker: str, refusal: InputError, is_ours: Callable[[Path], bool] = Path.is_file
+) -> Iterator[None]:
+    """Lock an output folder that is new, or whose `marker` file is ours. The lock goes however the process ends."""
+    from filelock import FileLock, Timeout  # slow to import, and most commands need none
+
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name} if folder.exists() else set()
+    if names - {_LOCK, marker + PARTIAL} and not is_ours(folder / marker):
+        raise refusal
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise type(refusal)(f"another process is writing to {folder}") from None
+    with lock:
+        yield
 
 
 def write_json(path: Path, value: Any) -> None:

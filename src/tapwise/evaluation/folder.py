@@ -2,22 +2,27 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from filelock import FileLock, Timeout
-
 from tapwise.core import ConfigError, DataError, Episode
-from tapwise.core.files import PARTIAL, atomic, write_json
+from tapwise.core.files import atomic, claimed, write_json
 from tapwise.core.settings import flatten
 from tapwise.data.writing import append_episodes
 
 EPISODES, SUMMARY = "episodes.jsonl", "summary.json"
-_SETTINGS, _LOCK, _MARK = "settings.json", ".lock", "tapwise"
+_SETTINGS, _MARK = "settings.json", "tapwise"
 
 T = TypeVar("T")
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return json.loads(path.read_bytes()).get("written_by") == _MARK
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return False
 
 
 class Results(Generic[T]):
@@ -30,25 +35,9 @@ class Results(Generic[T]):
         self._offsets: dict[int, int] = {}
         self._size = self._lines = 0
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        out = self.out
-        is_new = not out.exists() or (out.is_dir() and {p.name for p in out.iterdir()} <= {_LOCK, _SETTINGS + PARTIAL})
-        if not is_new and not self._is_ours():
-            raise ConfigError(f"{out} is not an empty folder, nor an evaluation to resume; choose another")
-        out.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(out / _LOCK).acquire(timeout=0)
-        except Timeout:
-            raise ConfigError(f"another process is writing to {out}") from None
-        with lock:
-            yield
-
-    def _is_ours(self) -> bool:
-        try:
-            return json.loads((self.out / _SETTINGS).read_bytes()).get("written_by") == _MARK
-        except (OSError, ValueError, AttributeError, RecursionError):
-            return False
+    def locked(self) -> AbstractContextManager[None]:
+        refusal = ConfigError(f"{self.out} is not an empty folder, nor an evaluation to resume; choose another")
+        return claimed(self.out, _SETTINGS, refusal, _is_ours)
 
     def left(self, count: int) -> list[int]:
         """The episodes with no score. Those that were lost before come last, so that they cannot block the rest."""

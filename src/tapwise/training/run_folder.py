@@ -3,15 +3,13 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from tapwise.core import CheckpointError
-from tapwise.core.files import PARTIAL, atomic, remove, write_json
+from tapwise.core.files import PARTIAL, atomic, claimed, remove, write_json
 from tapwise.envs.settings import PLACEMENT
 from tapwise.training.recipe import Recipe
 
@@ -30,7 +28,7 @@ CHANGEABLE = (
     "teacher.timeout",
     "teacher.retries",
 )
-_RUN, _STATE, _LOCK = "run.json", "state.json", ".lock"
+_RUN, _STATE = "run.json", "state.json"
 _LOGS = (EPISODES, EVALUATION, SOP_EVALUATION, METRICS)
 _DATA = "the contents of data.files"
 
@@ -78,20 +76,9 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, path / "checkpoints"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system releases the lock however the process ends."""
-        path = self.path
-        is_new = not path.exists() or (path.is_dir() and {p.name for p in path.iterdir()} <= {_LOCK, _RUN + PARTIAL})
-        if not is_new and not (path / _RUN).is_file():
-            raise CheckpointError(f"{path} is neither empty nor a training run; choose another folder")
-        path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(path / _LOCK).acquire(timeout=0)
-        except Timeout:
-            raise CheckpointError(f"another process is training in {path}") from None
-        with lock:
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        refusal = CheckpointError(f"{self.path} is neither empty nor a training run; choose another folder")
+        return claimed(self.path, _RUN, refusal)
 
     def changes(self, recipe: Recipe, data: str) -> dict[str, Any]:
         """How a recipe and its data's fingerprint differ from the run's. Refuses what would make it another run."""
