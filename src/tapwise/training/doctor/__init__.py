@@ -1,0 +1,5 @@
+"""Checks what this machine can run."""
+
+from tapwise.training.doctor.diagnosis import diagnose
+
+__all__ = ["diagnose"]

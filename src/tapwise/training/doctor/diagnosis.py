@@ -1,0 +1,202 @@
+"""Runs every check, and says what follows from them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tapwise.core import ConfigError, plugins
+from tapwise.core.settings import assign
+from tapwise.envs import Env
+from tapwise.envs.adb.env import AdbEnv
+from tapwise.envs.adb.server import parse_address
+from tapwise.envs.checker import check_methods
+from tapwise.envs.emulators.ports import LOOPBACK
+from tapwise.envs.settings import BUILT_IN, EnvSettings
+from tapwise.models.settings import ModelSettings
+from tapwise.policies import is_url
+from tapwise.policies.scripted import SCRIPTS
+from tapwise.policies.settings import PolicyOptions, choose_dialect
+from tapwise.rollout.pool import Pool
+from tapwise.training.doctor import environment, servers
+from tapwise.training.doctor.containers import check_containers
+from tapwise.training.doctor.devices import Survey
+from tapwise.training.doctor.files import check_files
+from tapwise.training.doctor.findings import Findings, Result, attempt, failed, softened
+from tapwise.training.doctor.libraries import check_libraries
+from tapwise.training.doctor.resources import check_resources
+from tapwise.training.recipe import Recipe, load_recipe
+
+log = logging.getLogger(__name__)
+
+
+def diagnose(
+    recipe: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    policies: Sequence[str] = (),
+    adb_port: int | None = None,
+    out: str | Path = ".",
+) -> dict[str, Any]:
+    """Check this machine, in general or for a recipe that would train in `out`. Only bad input raises.
+
+    `overrides` are the recipe's dotted keys, and `policy.KEY` for the servers at `policies`. The result has `checks`,
+    `can`, `cannot` and `runnable`, which is None with no recipe.
+    """
+    plan, options = _read(recipe, overrides or {})
+    clients = {_numbered("policy", i, policies): servers.connect(url, options) for i, url in enumerate(policies)}
+    asked = _Asked(plan)
+    default = None if adb_port is None else f"{LOOPBACK}:{adb_port}/"
+    parse_address(default)
+    factory = plugins.load("environment", plan.env.name, BUILT_IN)
+    over_adb = environment.is_live(plan) and isinstance(factory, type) and issubclass(factory, AdbEnv)
+    env = _on_port(plan.env, adb_port) if adb_port and (over_adb or plan.env.emulators) else plan.env
+    emulators = env.emulators if environment.is_live(plan) else None
+    pool, tasks = _open(plan, env) if recipe else (None, {})
+    over_adb = over_adb or bool(emulators) or (environment.is_live(plan) and _drives_adb(pool))
+    survey = _survey(plan, env) if over_adb else Survey([default])
+
+    libraries = check_libraries()
+    resources = check_resources(plan, asked.local, Path(out))
+    served = {name: servers.check_server(client, options.model_name) for name, client in clients.items()}
+    adb = survey.servers() if emulators else survey.everything()
+    docker = check_containers(emulators, env.devices if emulators else 1)
+    server = {} if emulators and emulators.layout.reach == "server" else {k: adb[k] for k in adb.keys() & {"adb"}}
+    uses: dict[str, Findings] = {
+        "the simulator and the pocket model": {"torch": libraries["torch"]},
+        "training on a GPU": {"CUDA": libraries["CUDA"]},
+        **({} if over_adb else {"a phone or emulator over adb": adb}),
+        "emulators in Docker": docker | server,
+        **{f"the model at {clients[name].url}": {name: result} for name, result in served.items()},
+    }
+    findings = libraries | resources | served | adb | docker
+    if not recipe:
+        return _report(findings, uses | ({} if plan.model.path == "pocket" else {plan.model.path: resources}))
+
+    devices = (docker | server if emulators else adb if over_adb else {}) | _http_servers(plan)
+    needed = {"torch": libraries["torch"]} | resources | asked.check() | tasks | check_files(plan, pool) | devices
+    if plan.model.device.startswith("cuda"):
+        needed["CUDA"] = libraries["CUDA"]
+    if pool and environment.is_live(plan):
+        needed["self-test"] = _self_test(plan, pool, failed(devices), survey if over_adb else None)
+    spare = [name for name in failed(findings) if name not in needed and name not in served]
+    findings = softened(findings | needed, spare, "note", "not needed: ")
+    return _report(findings, uses | {f"the recipe {recipe}": needed}, runnable=not failed(needed))
+
+
+def _read(recipe: str | Path | None, overrides: Mapping[str, Any]) -> tuple[Recipe, PolicyOptions]:
+    """With no recipe, memory and disk are sized for the default one, and `model` is all that may be set of it."""
+    own = {key: value for key, value in overrides.items() if key.partition(".")[0] != "policy"}
+    tables: dict[str, Any] = {"policy": {}, "model": {}}
+    assign(tables, {key: value for key, value in overrides.items() if not (recipe and key in own)})
+    options = PolicyOptions.parse(tables.pop("policy"), "policy")
+    if recipe:
+        return load_recipe(recipe, own), options
+    if others := sorted(tables.keys() - {"model"}):
+        raise ConfigError(f"with no recipe, only model and policy keys can be set, not {others[0]!r}")
+    return Recipe.parse(tables | {"stages": ["rl"]}, "--set"), options
+
+
+def _numbered(role: str, index: int, among: Sequence[object]) -> str:
+    return f"{role} {index + 1}" if len(among) > 1 else role
+
+
+class _Asked:
+    """The models that a recipe asks, besides the one that it trains."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        teachers = [recipe.reason.teacher] * ("reason" in recipe.stages)
+        teachers += [recipe.semi_online.teacher] * ("semi-online" in recipe.stages and recipe.semi_online.has_teacher)
+        teachers, judges = [name for name in dict.fromkeys(teachers) if name not in SCRIPTS], recipe.judge.models
+        if any(map(is_url, teachers)) and "name" not in recipe.teacher.dialect:
+            raise ConfigError("a served teacher needs teacher.dialect, which says how it is prompted")
+        roles = {_numbered("teacher", i, teachers): (name, recipe.teacher) for i, name in enumerate(teachers)}
+        roles |= {_numbered("judge", i, judges): (judge.policy, judge) for i, judge in enumerate(judges)}
+        self.local = {role: ModelSettings(path=name) for role, (name, _) in roles.items() if not is_url(name)}
+        self._served = {
+            role: (servers.connect(name, options), options.model_name)
+            for role, (name, options) in roles.items()
+            if is_url(name)
+        }
+        self._answer_judge = recipe.env.name == "androidlab" and recipe.env.options.get("answer_judge")
+
+    def check(self) -> Findings:
+        findings = {role: servers.check_server(*served) for role, served in self._served.items()}
+        if self._answer_judge:
+            findings["answer judge"] = servers.check_answer_judge(self._answer_judge)
+        return findings
+
+
+def _on_port(env: EnvSettings, port: int) -> EnvSettings:
+    """As if ANDROID_ADB_SERVER_PORT were this port: settings that name a server keep it."""
+    if env.emulators:
+        emulators = env.emulators.model_copy(update={"adb_port": env.emulators.adb_port or port})
+        return env.model_copy(update={"emulators": emulators})
+    addresses = [a if a and "/" in str(a) else f"{LOOPBACK}:{port}/{a or ''}" for a in _addresses(env)]
+    return env.model_copy(update={"addresses": addresses})
+
+
+def _addresses(env: EnvSettings) -> Sequence[Any]:
+    return env.addresses or [env.options.get("address")]
+
+
+def _open(recipe: Recipe, env: EnvSettings) -> tuple[Pool | None, Findings]:
+    """A pool that is only asked about its tasks, and so has nothing to close."""
+    made: list[Env] = []
+
+    def make() -> Result:
+        check_methods(one := env.make())
+        made.append(one)
+        return Result("ok", env.name)
+
+    fix = "correct the recipe's [env] table"
+    if (result := attempt(make, fix)).status == "fail":
+        return None, {"environment": result}
+    pool = Pool(env, lambda _: made[0])  # an unknown template is a bad recipe on any machine, so it raises
+    return pool, {"environment": attempt(lambda: environment.check_tasks(recipe, pool), fix)}
+
+
+def _drives_adb(pool: Pool | None) -> bool:
+    return pool is not None and isinstance(pool.envs[0], AdbEnv)
+
+
+def _survey(recipe: Recipe, env: EnvSettings) -> Survey:
+    if env.emulators:
+        return Survey([f"{LOOPBACK}:{port}/" if (port := env.emulators.adb_port) else None])
+    folder = Path(recipe.model.path).expanduser()
+    dialect = choose_dialect(recipe.dialect.model_dump(exclude_unset=True), folder if folder.is_dir() else None)
+    return Survey(_addresses(env), bool(dialect.settings.tree), env.options.get("physical") is True)
+
+
+def _http_servers(recipe: Recipe) -> Findings:
+    if recipe.env.name != "androidworld-http" or not environment.is_live(recipe):
+        return {}
+    urls = [str(url) for url in _addresses(recipe.env) if url]
+    findings = {_numbered("server", i, urls): environment.check_androidworld_server(url) for i, url in enumerate(urls)}
+    return softened(findings, failed(findings), "warn") if len(failed(findings)) < len(findings) else findings
+
+
+def _self_test(recipe: Recipe, pool: Pool, broken: list[str], survey: Survey | None) -> Result:
+    env = pool.settings
+    if not (hasattr(pool.envs[0], "self_test") or hasattr(pool.envs[0], "expert")):
+        return Result("note", f"not run: {env.name} has no scripted solution and no expert")
+    if broken:
+        return Result("note", f"not run until this is mended: {', '.join(broken)}")
+    one: dict[str, Any] = {"devices": 1, "repeat_limit": 0}
+    if survey and not env.emulators:
+        if not survey.emulators:
+            return Result("note", "not run: no emulator is free, and doctor never acts on a physical phone")
+        if any(_addresses(env)) or "physical" in env.options:  # otherwise it takes a free emulator by itself
+            one["addresses"] = survey.emulators[:1]
+    if survey:
+        log.info("playing two episodes on an emulator, to test the checker")
+    return environment.self_test(env.model_copy(update=one), environment.records(recipe), survey is not None)
+
+
+def _report(findings: Findings, uses: dict[str, Findings], runnable: bool | None = None) -> dict[str, Any]:
+    return {
+        "format_version": 1,
+        "checks": [{"name": name, **result._asdict()} for name, result in findings.items()],
+        "can": [use for use, needs in uses.items() if not failed(needs)],
+        "cannot": {use: failed(needs) for use, needs in uses.items() if failed(needs)},
+        "runnable": runnable,
+    }
