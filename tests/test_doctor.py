@@ -238,6 +238,7 @@ def test_androidlab_s_checker(tmp_path, checker, scores):
         options = FAST | {"checkout": checkout, "answer_judge": {"url": judge.url, "model": "mine"}}
         table = {"name": "androidlab", "addresses": [device.address], "options": options}
         found = examine("smoke", RL_ONLY | {"env": table})
+    assert any("airplane-mode disable" in line for line in device.log)
     assert "doing nothing scores {}, and the scripted solution {}".format(*scores) in found["self-test"].detail
     assert found["self-test"].status == ("ok" if scores == (0, 1) else "fail")
     assert found["answer judge"].status == "ok"

@@ -60,6 +60,7 @@ class AndroidLabEnv(AdbEnv):
         super().__init__(address, **{key: value for key, value in options.items() if key in inherited})
         own = {key: value for key, value in options.items() if key not in inherited}
         self._options = chosen = _Options.parse({"checkout": checkout, **own}, "env.options")
+        self._self_tested = False
         self._lab = lab = Checkout(checkout)
         self._judges = Judges(lab, chosen.python, chosen.answer_judge, chosen.judge_timeout)
         self._traces = Path(chosen.traces).expanduser() if chosen.traces else None
@@ -146,7 +147,15 @@ class AndroidLabEnv(AdbEnv):
     def self_test(self) -> tuple[Task, Callable[[Observation], Reply]]:
         """A task that needs no answer judge, and a script that solves it from the UI tree. Do nothing first."""
         self._judges.check(["setting_0"])
+        self._self_tested = True
         return Task("setting_0", 0), _turn_on_airplane_mode
+
+    async def close(self) -> None:
+        try:
+            if self._self_tested and self._lease:  # or a later evaluation would find setting_0 done already
+                await self.call(self.device.shell, ["cmd", "connectivity", "airplane-mode", "disable"], False)
+        finally:
+            await super().close()
 
 
 def _turn_on_airplane_mode(observation: Observation) -> Reply:
