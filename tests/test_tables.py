@@ -9,7 +9,7 @@ def test_a_benchmark_is_shown_by_app_and_difficulty_beside_the_published_figures
     row |= {"by_difficulty": {"hard": {"success": 0.0, "episodes": 1}}}
     benchmark = {"name": "Lab", "sub_sr": 0.75, "published": [{"agent": "Theirs", "success": 0.425}]}
     for scored in (2, 138):
-        show([row | {"benchmark": benchmark | {"tasks": 138, "tasks_scored": scored}}], "policy")
+        show([row | {"benchmark": benchmark | {"standard_suite": scored == 138}}], "policy")
         text = capsys.readouterr().out
         for line in (r"\[red\]Clock.*1\.000", r"hard.*0\.000", r"this run.*0\.500.*0\.750", r"Theirs.*0\.425"):
             assert re.search(line, text)

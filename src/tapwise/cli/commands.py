@@ -132,7 +132,7 @@ def check_env(env: Annotated[str, Argument(help="sim, miniwob or module:attribut
     from tapwise.rollout.pool import Pool
 
     with Pool(EnvSettings.parse(tables_of(sets, env=env_table(env, None))["env"], "env")) as pool:
-        pool.runner.run(envs.check_env(pool.envs[0]))
+        pool.runner.run(envs.check_env(pool.envs[0], templates=pool.budgets))
     print(f"{env} follows the protocol")
 
 

@@ -83,6 +83,8 @@ def run(
         yes,
     )
     claim = f"the agent declared {summary['declared']}, unchecked" if summary["declared"] else summary["ended"]
+    if summary["declared"] == "success" and summary["answer"] is not None:
+        claim = "the agent finished with an answer, unchecked"
     print(f"ended: {claim}\nsteps: {summary['steps']}")
     if summary["answer"] is not None:
         print(f"answer: {_inert(summary['answer'])}")

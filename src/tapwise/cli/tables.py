@@ -27,8 +27,7 @@ def show(rows: list[dict[str, Any]], heading: str) -> None:
                 for row in (ours, *benchmark["published"])
             ]
         )
-        whole = benchmark.get("standard_suite", benchmark.get("tasks_scored") == benchmark.get("tasks"))
-        caution = "" if whole else " This run did not score the whole standard suite, so it is not comparable."
+        caution = "" if benchmark["standard_suite"] else " This run is not comparable: see standard_suite in the docs."
         print(f"The other rows are published figures; summary.json has their sources.{caution}")
 
 

@@ -1,6 +1,6 @@
 """What an environment must do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from tapwise.core import Observation, Reply, Task
@@ -34,6 +34,7 @@ class BaseEnv:
     """Further hooks, for real devices and benchmarks. Called on subclasses only, so users' names cannot clash."""
 
     tree_need: TreeNeed = "optional"  # set before each episode. Only `required` makes a failed dump a device error
+    goal_identifies = False  # whether an episode with an evaluation instance's goal counts as that instance
 
     def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
         """Instances of a split, from the chosen templates. With no count: a benchmark's standard list."""
@@ -42,6 +43,13 @@ class BaseEnv:
     def judged(self, template: str) -> bool:
         """Whether it has no checker, so that the VLM judge scores it and `score` is not called."""
         return False
+
+    def preflight(self) -> None:
+        """Refuse what can be seen to be wrong before any device is started."""
+
+    def evaluation_goals(self) -> Collection[str] | None:
+        """Goals that training data must not have. None if they are known only once a device shows them."""
+        return None
 
     def fingerprint(self) -> str | None:
         """Of the user's files that define its tasks, so that an evaluation does not resume across an edit."""

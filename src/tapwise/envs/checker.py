@@ -1,7 +1,8 @@
 """Checks an environment against the protocol, with messages that point at the likely mistake."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from tapwise.core import Action, ConfigError, Observation, Reply, Screenshot, Task
@@ -49,12 +50,24 @@ def checked_score(env: Any, value: Any) -> float:
     return float(value)
 
 
-async def check_env(env: Any, seeds: int = 2) -> None:
-    """Play every template on training seeds. Raises ConfigError at the first fault."""
+async def check_env(env: Any, seeds: int = 2, templates: Iterable[str] | None = None) -> None:
+    """Play the templates, by default all, on training seeds. Raises ConfigError at the first fault."""
     check_methods(env)
-    for template, budget in env.templates().items():
-        for seed in SEEDS["train"][:seeds]:
-            await _check_task(env, Task(template, seed), budget)
+    budgets = env.templates()
+    for template in templates or budgets:
+        for task in trial_tasks(env, template, seeds):
+            await _check_task(env, task, budgets[template])
+
+
+def trial_tasks(env: Any, template: str, count: int) -> list[Task]:
+    """Training instances or, for a template that has none, one of another split."""
+    if not isinstance(env, BaseEnv):
+        return [Task(template, seed) for seed in SEEDS["train"][:count]]
+    with suppress(ConfigError):
+        return env.draw([template], "train", count, "trial")
+    with suppress(ConfigError):
+        return env.draw([template], "validation", 1, "trial")
+    return env.draw([template], "test", 1, "trial")
 
 
 async def _check_task(env: Any, task: Task, budget: int) -> None:

@@ -23,7 +23,9 @@ BUILT_IN = {
 PLACEMENT = (
     "devices",
     "addresses",
-    *(f"options.{key}" for key in ("address", "boot_timeout", "timeout")),
+    *(f"options.{key}" for key in ("address", "boot_timeout", "timeout", "worker_timeout", "judge_timeout")),
+    *(f"options.{key}" for key in ("adb", "grpc_offset", "python")),
+    *(f"options.answer_judge.{key}" for key in ("url", "api_key_env", "timeout", "retries")),
     *(f"emulators.{key}" for key in ("boot_timeout", "replacements", "memory_gb", "disk_gb", "adb_port", "first_port")),
 )
 

@@ -23,14 +23,18 @@ from tapwise.rollout.patches import Ask, Patches
 log = logging.getLogger(__name__)
 
 MAX_UNANSWERED = 8  # episodes running that got no reply at all, or no verdict
+PATIENCE = 0.25  # seconds that a real device waits for the others to join its batch
 Judging = Literal["unchecked", "all", "none"]  # the tasks that the judge scores; with `none`, checkers rest too
 
 
 class _Batcher:
-    """Calls a batched policy once every worker is waiting, in job order, so that no batch depends on timing."""
+    """Calls a batched policy once every worker is waiting, in job order, so that no batch depends on timing.
 
-    def __init__(self, policy: Policy, workers: int) -> None:
-        self._policy, self._workers = policy, workers
+    With `patience`, it waits no longer than that: one device that boots must not hold up the others.
+    """
+
+    def __init__(self, policy: Policy, workers: int, patience: float | None) -> None:
+        self._policy, self._workers, self._patience = policy, workers, patience
         self._waiting: dict[int, tuple[Turn, asyncio.Future[Reply | None]]] = {}
 
     async def ask(self, job: int, turn: Turn) -> Reply | None:
@@ -40,14 +44,16 @@ class _Batcher:
         future = asyncio.get_running_loop().create_future()
         self._waiting[job] = turn, future
         await self._flush()
+        if self._patience and not (await asyncio.wait([future], timeout=self._patience))[0]:
+            await self._flush(now=True)
         return await future
 
     async def leave(self) -> None:
         self._workers -= 1
         await self._flush()
 
-    async def _flush(self) -> None:
-        if self._waiting and len(self._waiting) == self._workers:
+    async def _flush(self, now: bool = False) -> None:
+        if self._waiting and (now or len(self._waiting) == self._workers):
             batch = [self._waiting.pop(job) for job in sorted(self._waiting)]
             for (_, future), reply in zip(batch, await self._policy.act([turn for turn, _ in batch]), strict=True):
                 if not future.cancelled():
@@ -159,7 +165,7 @@ class Pool:
             await batcher.leave()
 
         async def work_all(devices: list[int]) -> None:
-            batcher = _Batcher(policy, len(devices))
+            batcher = _Batcher(policy, len(devices), PATIENCE if isinstance(self.envs[0], BaseEnv) else None)
             try:
                 async with asyncio.TaskGroup() as group:
                     for device in devices:
@@ -167,6 +173,8 @@ class Pool:
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
 
+        if jobs:
+            self.hooks.preflight()
         self._bench.next_round()
         while queue:  # again only if a device was lost after the others had left
             devices = self._bench.usable()[: len(queue)]

@@ -34,23 +34,33 @@ _SCORED: tuple[Split, ...] = ("test", "validation")
 _PROBES = 16
 
 
-def load_files(recipe: Recipe, pool: Pool) -> tuple[list[Example], dict[Split, list[Episode]]]:
-    """The steps to learn from and the episodes to score on, checked before any model loads."""
+def load_files(recipe: Recipe, pool: Pool, probe: bool) -> tuple[list[Example], dict[Split, list[Episode]]]:
+    """The steps to learn from and the episodes to score on, checked before any model loads.
+
+    With `probe`, devices may be asked for the evaluation instances. A run that has begun has passed that check.
+    """
     if (recipe.data.demonstrations or recipe.eval.sop) and not hasattr(pool.envs[0], "expert"):
         key, other = ("eval.sop", "eval.test_file") if recipe.eval.sop else ("data.demonstrations", "data.files")
         raise ConfigError(f"{key} needs an expert() method, which {recipe.env.name} lacks; use {other}")
     examples = [example for file in recipe.data.files for example in read_examples(file)]
     files: dict[Split, EpisodeFile | None] = {"test": recipe.eval.test_file, "validation": recipe.eval.validation_file}
     recorded = {split: read_scorable(file) for split, file in files.items() if file}
-    episodes, tasks = episodes_of(examples), []
+    episodes, starts = episodes_of(examples), []
     held_out = [
         episode
         for path in recipe.eval.held_out
         for episode in read_episodes(Path(path).expanduser(), check_images=False)
     ]
-    if (recipe.eval.live or recipe.eval.sop) and not all(episode.task and episode.env for episode in episodes):
-        tasks = [*_scored_tasks(recipe, pool, "test"), *_scored_tasks(recipe, pool, "validation")]
-    refuse_overlap(episodes, held_out, [*_starts(pool, tasks), *chain(*recorded.values())])
+    unseeded = [episode for episode in episodes if not (episode.task and episode.env == recipe.env.name)]
+    if unseeded and (recipe.eval.live or recipe.eval.sop):
+        goals = pool.hooks.evaluation_goals()
+        if goals is None and probe and pool.hooks.goal_identifies:  # a real screen never repeats to the pixel
+            goals = [start.goal for start in _starts(pool, _scored_tasks(recipe, pool, "test"))]
+        elif goals is None and probe:
+            starts = _starts(pool, [task for split in _SCORED for task in _scored_tasks(recipe, pool, split)])
+        source = f"an evaluation instance of {recipe.env.name}"
+        refuse_overlap(unseeded, [Episode(goal, (), None, source=source) for goal in goals or ()], [])
+    refuse_overlap(episodes, held_out, [*starts, *chain(*recorded.values())])
     if len(recorded) == 2 and (shared := shared_starts(recorded["validation"], recorded["test"])):
         raise DataError(f"{shared[0].source}: is in eval.test_file too; weights must not be chosen on test episodes")
     has_reasons = recipe.data.demonstrations or any(example.step.reply.thought for example in examples)

@@ -86,7 +86,9 @@ class Recipe(Settings):
 
     def flat(self) -> dict[str, Any]:
         """The table by dotted keys."""
-        return dict(flatten(self.table()))
+        table = self.table()
+        table["judge"]["models"] = dict(enumerate(table["judge"]["models"]))
+        return dict(flatten(table))
 
 
 def key_of(stage: str) -> str:

@@ -37,8 +37,9 @@ def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | No
 
 
 def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
-    examples, recorded = load_files(recipe, pool)
+    examples, recorded = load_files(recipe, pool, probe=not folder.begun)
     data = fingerprint(examples, [episode for episodes in recorded.values() for episode in episodes])
+    data += pool.hooks.fingerprint() or ""
     changed = folder.changes(recipe, data)
     resized = {name: table.updates for name, table in recipe.rl_stages.items() if f"{key_of(name)}.updates" in changed}
     if (folder.path / SUMMARY).exists() and not resized:

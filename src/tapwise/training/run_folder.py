@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,11 @@ CHANGEABLE = (
     *(f"env.{key}" for key in PLACEMENT),
     "rl.updates",
     "semi_online.updates",
-    "teacher.concurrency",
-    "teacher.timeout",
-    "teacher.retries",
+    *(f"{table}.{key}" for table in ("teacher", "judge.models.*") for key in ("concurrency", "timeout", "retries")),
 )
 _RUN, _STATE = "run.json", "state.json"
 _LOGS = (EPISODES, EVALUATION, SOP_EVALUATION, METRICS)
-_DATA = "the contents of data.files"
+_DATA = "the contents of data.files, or of the files that it is scored by"
 
 
 @dataclass
@@ -80,15 +79,20 @@ class RunFolder:
         refusal = CheckpointError(f"{self.path} is neither empty nor a training run; choose another folder")
         return claimed(self.path, _RUN, refusal)
 
+    @property
+    def begun(self) -> bool:
+        return (self.path / _RUN).exists()
+
     def changes(self, recipe: Recipe, data: str) -> dict[str, Any]:
         """How a recipe and its data's fingerprint differ from the run's. Refuses what would make it another run."""
-        if not (self.path / _RUN).exists():
+        if not self.begun:
             return {}
         run = _read(self.path / _RUN)
         old = Recipe.parse(run["recipe"], str(self.path / _RUN)).flat() | {_DATA: run["data"]}
         new = recipe.flat() | {_DATA: data}
         changed = {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)}
-        if refused := [f"  {key}: {was!r} -> {now!r}" for key, (was, now) in changed.items() if key not in CHANGEABLE]:
+        fixed = {key: pair for key, pair in changed.items() if not any(fnmatch(key, free) for free in CHANGEABLE)}
+        if refused := [f"  {key}: {was!r} -> {now!r}" for key, (was, now) in fixed.items()]:
             advice = (
                 "Only the number of updates, token batches, devices and time-outs may change. "
                 "Use another --out; model.path may name a checkpoint."
@@ -98,7 +102,7 @@ class RunFolder:
 
     def begin(self, recipe: Recipe, data: str, state: State) -> list[dict[str, Any]]:
         """Record the recipe, and forget whatever happened after `state`. Returns every change ever accepted."""
-        history = _read(self.path / _RUN)["changes"] if (self.path / _RUN).exists() else []
+        history = _read(self.path / _RUN)["changes"] if self.begun else []
         if changed := self.changes(recipe, data):
             history.append({"stage": recipe.stages[state.stage], "update": state.update, "settings": changed})
         (self.path / SUMMARY).unlink(missing_ok=True)

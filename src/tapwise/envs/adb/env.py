@@ -1,7 +1,10 @@
 """The base of every environment that observes and acts over adb."""
 
 import asyncio
+import logging
+import re
 import time
+import unicodedata
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,9 +17,12 @@ from tapwise.core import Action, DeviceLostError, EnvError, Observation, Reply, 
 from tapwise.core.settings import Settings
 from tapwise.envs.adb.apps import Apps, name_of
 from tapwise.envs.adb.device import Device
+from tapwise.envs.adb.keyboard import NoKeyboardError
 from tapwise.envs.adb.lease import lease, lease_any, refuse_physical
 from tapwise.envs.adb.server import TIMEOUT, parse_address
 from tapwise.envs.base import BaseEnv
+
+log = logging.getLogger(__name__)
 
 SETTLE, QUIET, BOOT_TIMEOUT = 3.0, 0.3, 60.0  # seconds
 
@@ -41,6 +47,9 @@ class AdbEnv(BaseEnv):
     """
 
     device: Device  # with no serial in the address, only from `connect` on
+
+    ascii_goals = False  # whether no task needs any other text, so that a device can do without ADB Keyboard
+    text_dropped = False  # in this episode
 
     def __init__(
         self,
@@ -81,7 +90,15 @@ class AdbEnv(BaseEnv):
             self.device.act(action, self.observation.screenshot.size, self.apps)
 
     def type_text(self, text: str) -> None:
-        self.device.keyboard.type(text)
+        try:
+            self.device.keyboard.type(text)
+        except NoKeyboardError as error:
+            if not self.ascii_goals:
+                raise
+            # Losing the episode would take an agent's own slip out of the score.
+            log.warning("%s. Only its ASCII characters are typed", error)
+            self.text_dropped = True
+            self.device.keyboard.type(re.sub(r"[^ -~\n]", "", unicodedata.normalize("NFKD", text)))
 
     def fetch_tree(self) -> str:
         return self.device.tree()
@@ -114,6 +131,7 @@ class AdbEnv(BaseEnv):
     async def reset(self, task: Task) -> Observation:
         await self.connect()
         self.declared = self.answer = None
+        self.text_dropped = False
         self.goal = await self.set_up(task)
         return await self.observe()
 

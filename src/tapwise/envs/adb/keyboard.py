@@ -14,6 +14,10 @@ _KEYS = {"DELETE": "DEL", "BACKSPACE": "DEL", "RETURN": "ENTER", "ESC": "ESCAPE"
 _CTRL, _A, _MOVE_END, _DEL = 113, 29, 123, 67
 
 
+class NoKeyboardError(EnvError):
+    """Nothing was typed."""
+
+
 class Keyboard:
     def __init__(self, serial: str, shell: Callable[..., str]) -> None:
         self._serial, self._shell = serial, shell
@@ -70,11 +74,15 @@ class Keyboard:
             return
         problem = f"{self._serial} cannot type {text!r:.60} without ADB Keyboard"
         if ADB_KEYBOARD not in self._shell(["ime", "list", "-a", "-s"]).split():
-            raise EnvError(f"{problem}; get it from github.com/senzhk/ADBKeyBoard and `adb install ADBKeyboard.apk`")
+            raise NoKeyboardError(
+                f"{problem}; get it from github.com/senzhk/ADBKeyBoard and `adb install ADBKeyboard.apk`"
+            )
         was_enabled = ADB_KEYBOARD in self._shell(["ime", "list", "-s"]).split()
         self._undo = self._undo or [["ime", "set", own], *([] if was_enabled else [["ime", "disable", ADB_KEYBOARD]])]
         for verb in ("enable", "set"):
             self._shell(["ime", verb, ADB_KEYBOARD], check=False)
         if self._current() != ADB_KEYBOARD:
-            raise EnvError(f"{problem}, which adb could not turn on; enable it in Settings, under on-screen keyboards")
+            raise NoKeyboardError(
+                f"{problem}, which adb could not turn on; enable it in Settings, under on-screen keyboards"
+            )
         time.sleep(BIND_SECONDS)

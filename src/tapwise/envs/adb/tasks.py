@@ -1,10 +1,11 @@
 """Users' own tasks, on their own devices."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tapwise.core import ConfigError, DeviceLostError, EnvError, Task
+from tapwise.core import ConfigError, EnvError, Task
 from tapwise.core.seeds import SEEDS, Split, derive_seed
 from tapwise.envs.adb.apps import find_package
 from tapwise.envs.adb.device import retried
@@ -12,6 +13,8 @@ from tapwise.envs.adb.env import BOOT_TIMEOUT, QUIET, SETTLE, AdbEnv
 from tapwise.envs.adb.server import TIMEOUT
 from tapwise.envs.adb.task_file import read_tasks
 from tapwise.envs.base import DEFAULT_EPISODES
+
+log = logging.getLogger(__name__)
 
 
 class TaskFileEnv(AdbEnv):
@@ -39,6 +42,11 @@ class TaskFileEnv(AdbEnv):
     def fingerprint(self) -> str:
         return f"{derive_seed(repr(self._tasks)):x}"
 
+    def evaluation_goals(self) -> set[str]:
+        splits = [spec.instances for spec in self._tasks.values()]
+        scored = {one.goal for own in splits for one in own["test"] + own["validation"]}
+        return scored - {one.goal for own in splits for one in own["train"]}
+
     def judged(self, template: str) -> bool:
         return self._tasks[template].judge
 
@@ -54,14 +62,15 @@ class TaskFileEnv(AdbEnv):
         start = seeds[derive_seed(split, *key) % (len(seeds) // 2)]
         if count is None:
             return [Task(name, start + i) for name in names for i in range(min(sizes[name], DEFAULT_EPISODES))]
+        if split != "train" and count > (
+            distinct := sum(min(size, -(-count // len(names))) for size in sizes.values())
+        ):
+            log.warning("%d %s episodes repeat %d instances, so their interval is too narrow", count, split, distinct)
         return [Task(names[i % len(names)], start + i // len(names)) for i in range(count)]
 
     async def set_up(self, task: Task) -> str:
         self._spec = self._tasks[task.template]
-        by_split = self._spec.instances
-        # check-env plays training seeds of every task, even of one that is for testing only.
-        own = next((by_split[split] for split in SEEDS if task.seed in SEEDS[split]), None)
-        instances = own or next(filter(None, by_split.values()))
+        instances = next(self._spec.instances[split] for split in SEEDS if task.seed in SEEDS[split])
         self._instance = instances[task.seed % len(instances)]
         await self.call(self._prepare)
         return self._instance.goal
@@ -70,9 +79,7 @@ class TaskFileEnv(AdbEnv):
         device, app = self.device, self._spec.app
         package = app and find_package(app, device.packages(), self.apps)
         if app and not package:
-            raise DeviceLostError(
-                f"{device.serial} has no app {app!r}; install it, or name its package in {self._path}"
-            )
+            raise EnvError(f"{device.serial} has no app {app!r}; install it, or name its package in {self._path}")
         device.keyboard.press("WAKEUP")
         device.keyboard.press("HOME")
         if package:
@@ -85,9 +92,10 @@ class TaskFileEnv(AdbEnv):
     async def score(self) -> float:
         line = self._instance.check.strip()
         result = await self.call(retried, lambda: self.device.run(line))
-        # 1 is how grep, test and cat say no. Anything higher is a missing command or service, or a crash.
-        if result.returncode > 1:
-            said = result.output.decode(errors="replace").strip()
+        # 1 is how grep, test and cat say no, and grep gives 2 for a file that the agent never made.
+        # Anything else is a missing command or service, or a crash.
+        said = result.output.decode(errors="replace").strip()
+        if result.returncode > 1 and not (result.returncode == 2 and "No such file" in said):
             raise EnvError(
                 f"{self.device.serial}: the check {line!r:.200} exited with {result.returncode}: {said!r:.300}"
             )

@@ -39,6 +39,16 @@ class AnswerJudge(Settings):
             raise ConfigError(f"put the answer judge's key in the environment variable {self.api_key_env}")
         return key
 
+    def probe(self) -> None:
+        """Before the first task. Not every server lists its models, so only no answer or a refused key is an error."""
+        headers = {"Authorization": f"Bearer {key}"} if (key := self.key()) else {}
+        try:
+            status = httpx.get(f"{self.url}/models", headers=headers, timeout=self.timeout).status_code
+        except httpx.HTTPError as error:
+            raise ConfigError(f"the answer judge at {self.url} gave no reply ({type(error).__name__})") from None
+        if status in (401, 403):
+            raise ConfigError(f"the answer judge at {self.url} answered {status}; check answer_judge.api_key_env")
+
     async def ask(self, messages: Any) -> str:
         """The reply without its reasoning, where a passing "True" would be read as the verdict."""
         body, key = json.dumps({"model": self.model, "messages": messages, "temperature": 0}), self.key()

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,8 @@ from tapwise.envs.androidlab.goals import read_goals
 from tapwise.envs.androidlab.judges import Judges
 from tapwise.envs.androidlab.report import difficulty, measures
 from tapwise.envs.androidlab.trace import Moment, write_trace
+
+log = logging.getLogger(__name__)
 
 # What MobileRL's models were told that the app in front is called.
 _LABELS = {
@@ -55,12 +58,14 @@ class _Options(Settings):
 
 
 class AndroidLabEnv(AdbEnv):
+    ascii_goals = True
+
     def __init__(self, checkout: str, address: str | None = None, **options: Any) -> None:
         inherited = inspect.signature(AdbEnv).parameters
         super().__init__(address, **{key: value for key, value in options.items() if key in inherited})
         own = {key: value for key, value in options.items() if key not in inherited}
         self._options = chosen = _Options.parse({"checkout": checkout, **own}, "env.options")
-        self._self_tested = False
+        self._self_tested, self._resets = False, 0
         self._lab = lab = Checkout(checkout)
         self._judges = Judges(lab, chosen.python, chosen.answer_judge, chosen.judge_timeout)
         self._traces = Path(chosen.traces).expanduser() if chosen.traces else None
@@ -80,6 +85,8 @@ class AndroidLabEnv(AdbEnv):
         if not (names := [name for name in templates if name in self._splits[split]]):
             where = "env.templates names" if self._splits[split] else f"{self._options.goals} holds"
             raise ConfigError(f"{where} no task of the {split} split")
+        if count and split == "test":  # a task has one instance
+            count = min(count, len(names))
         if count and count % len(names):  # the first few would all be of one app
             Random(derive_seed(split, *key)).shuffle(names)
         if split == "test":
@@ -94,11 +101,24 @@ class AndroidLabEnv(AdbEnv):
         except OSError as error:
             raise ConfigError(f"env.options.traces: cannot make {self._traces}: {error.strerror}") from None
 
+    def fingerprint(self) -> str:
+        goals = [(name, task.instruction) for name, task in self._tasks.items()]
+        return f"{derive_seed(self._lab.judges['digest'], repr(goals)):x}"
+
+    def evaluation_goals(self) -> set[str]:
+        tasks = [task for split in ("test", "validation") for task in self._splits.get(split, {}).values()]
+        return {text for task in tasks for text in (task.instruction, task.text)}
+
     def judged(self, template: str) -> bool:
         return template not in self._lab.tasks
 
     async def set_up(self, task: Task) -> str:
         self._task, self._moments, self._result = self._tasks[task.template], list[Moment](), dict[str, Any]()
+        self._resets += 1
+        if self._resets == 2 and not self._self_tested:
+            log.warning(
+                "%s keeps what earlier tasks did to it; env.emulators gives each a fresh one", self.device.serial
+            )
         if not self.judged(task.template):
             self.tree_need = "required"  # the judges skip a step that has none, which would read as a failure
         await self.call(phone.prepare, self.device, self._task)
@@ -138,7 +158,8 @@ class AndroidLabEnv(AdbEnv):
 
     def details(self) -> dict[str, Any]:
         steps = self._task.human_steps
-        return {"app": self._task.app} | ({"difficulty": difficulty(steps)} if steps else {}) | self._result
+        notes = {"fresh_device": self._resets == 1} | ({"text_dropped": True} if self.text_dropped else {})
+        return {"app": self._task.app} | notes | ({"difficulty": difficulty(steps)} if steps else {}) | self._result
 
     def report(self, outcomes: Sequence[tuple[bool, Mapping[str, Any]]]) -> dict[str, Any]:
         scored = [details for _, details in outcomes if "task_id" in details]

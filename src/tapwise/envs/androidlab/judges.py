@@ -83,7 +83,7 @@ class Judges:
                     f"a language model judges the answer in {len(asking)} of these tasks, such as {asking[0]}; "
                     f"{_NAME_A_SERVER}"
                 )
-            self._answers.key()
+            self._answers.probe()
 
     async def judge(self, task: LabTask, trace: Path) -> dict[str, Any]:
         """`trace` must be alone in its parent folder, where the judges leave their own files."""

@@ -32,6 +32,7 @@ def measures(episodes: Sequence[Mapping[str, Any]], tasks: int) -> dict[str, Any
         "rrr": fmean(episode["rrr"] or 0 for episode in completed) if completed else 0.0,
         "ror": fmean(episode["ror"] for episode in episodes),
         "denominators": dict.fromkeys(("sr", "sub_sr", "ror"), len(episodes)) | {"rrr": len(completed)},
+        "standard_suite": len(episodes) == tasks and all(episode["fresh_device"] for episode in episodes),
         "tasks": tasks,
         "tasks_scored": len({episode["task_id"] for episode in episodes}),
         "judges": [{"kind": kind, "digest": digest} for kind, digest in sorted(sets)],

@@ -25,6 +25,7 @@ class Benchmark(BaseEnv):
 
     rules: Rules
     trainable: tuple[str, ...]  # the kinds of variation by which this adapter can tell two instances apart
+    goal_identifies = True
 
     def templates(self) -> Mapping[str, int]:
         return {name: min(facts.budget, self.rules.step_cap or facts.budget) for name, facts in TEMPLATES.items()}
@@ -73,10 +74,11 @@ class Benchmark(BaseEnv):
 
     def report(self, outcomes: Sequence[tuple[bool, Mapping[str, Any]]]) -> dict[str, Any]:
         standard = sum(details.get("suite_seed") == STANDARD_SEED for _, details in outcomes)
+        capped = any(budget < TEMPLATES[name].budget for name, budget in self.templates().items())
         return {
             "name": "AndroidWorld",
             "budgets_from": COMMIT,
-            "standard_suite": standard == len(outcomes) == len(TEMPLATES),
+            "standard_suite": standard == len(outcomes) == len(TEMPLATES) and not capped,
             "never_declared_done": sum(details.get("declared_done") is False for _, details in outcomes),
             "published": PUBLISHED,
         }

@@ -35,6 +35,7 @@ class _Options(Rules):
 class AndroidWorldEnv(Benchmark, AdbEnv):
     rules: _Options
     trainable = ("goal", "state")
+    ascii_goals = True
 
     def __init__(self, address: str | None = None, **options: Any) -> None:
         inherited = inspect.signature(AdbEnv).parameters
@@ -51,7 +52,7 @@ class AndroidWorldEnv(Benchmark, AdbEnv):
         if name not in self._budgets:
             raise ConfigError(f"your AndroidWorld has no task {name}; install commit {COMMIT}, or set env.templates")
         if missing := [app for app in facts.apps if PACKAGES[app] not in self._installed]:
-            raise DeviceLostError(
+            raise EnvError(
                 f"{self.device.serial} lacks the app {missing[0]!r}; run AndroidWorld's emulator set-up on it once"
             )
         seed = await self.call(self._ask, "choose", name=name, seeds=seeds, avoid=avoid, by_goal=facts.varies == "goal")
@@ -64,6 +65,15 @@ class AndroidWorldEnv(Benchmark, AdbEnv):
         assert self._worker
         return self._worker.ask(method, **arguments)
 
+    def preflight(self) -> None:
+        self._python()
+
+    def _python(self) -> str:
+        if not (python := self.rules.python) or not shutil.which(Path(python).expanduser()):
+            now = f"; {python!r} is no program" if python else ""
+            raise ConfigError(f"set env.options.python to the interpreter that has android_world installed{now}")
+        return python
+
     def _start(self) -> None:
         console = re.fullmatch(r"emulator-([0-9]+)", self.device.serial)
         if not console or self.device.server.host != "127.0.0.1":
@@ -71,8 +81,7 @@ class AndroidWorldEnv(Benchmark, AdbEnv):
                 f"AndroidWorld's library drives only an emulator-PORT on this machine, not {self.device.address}; "
                 "for another machine, use androidworld-http"
             )
-        if not (python := self.rules.python):
-            raise ConfigError("set env.options.python to the interpreter that has android_world installed")
+        python = self._python()
         if not (adb := shutil.which(Path(self.rules.adb).expanduser())):
             raise ConfigError(
                 f"AndroidWorld needs the adb program, and {self.rules.adb!r} is none; set env.options.adb"
@@ -126,9 +135,8 @@ class AndroidWorldEnv(Benchmark, AdbEnv):
 
     def details(self) -> dict[str, Any]:
         theirs = self._budgets[self.task.template]
-        return super().details() | (
-            {} if theirs == TEMPLATES[self.task.template].budget else {"checkout_budget": theirs}
-        )
+        budget = {} if theirs == TEMPLATES[self.task.template].budget else {"checkout_budget": theirs}
+        return super().details() | budget | ({"text_dropped": True} if self.text_dropped else {})
 
     async def close(self) -> None:
         try:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -55,6 +55,7 @@ class EmulatorEnv(BaseEnv):
         self._fleet = _fleets.setdefault((id(settings), count), _Fleet(settings, count))
         self._env = make(f"emulator-{settings.first_port}")  # never reset: it only answers questions about tasks
         check_methods(self._env)
+        self.goal_identifies = self._hooks.goal_identifies
         self._container: Container | None = None
         self._open = False  # whether `_env` has used the container
         self._has_booted = self._sound = False  # `_sound`: no device error since the last reset began
@@ -78,6 +79,12 @@ class EmulatorEnv(BaseEnv):
 
     def judged(self, template: str) -> bool:
         return self._hooks.judged(template)
+
+    def preflight(self) -> None:
+        self._hooks.preflight()
+
+    def evaluation_goals(self) -> Collection[str] | None:
+        return self._hooks.evaluation_goals()
 
     def fingerprint(self) -> str | None:
         return self._hooks.fingerprint()

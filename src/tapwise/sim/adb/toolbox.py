@@ -34,7 +34,7 @@ def _read(device: SimDevice, argv: Argv, paths: list[str]) -> bytes:
         try:
             content += device.files.read(path)
         except OSError as error:
-            raise CommandError(f"{argv[0]}: {path}: {error.strerror}") from None
+            raise CommandError(f"{argv[0]}: {path}: {error.strerror}", 2 if argv[0] == "grep" else 1) from None
         if len(content) > MAX_BYTES:
             raise CommandError(f"{argv[0]}: File too large")
     return bytes(content) if paths else argv.stdin

@@ -177,7 +177,7 @@ def _http_servers(recipe: Recipe) -> Findings:
 
 def _self_test(recipe: Recipe, pool: Pool, broken: list[str], survey: Survey | None) -> Result:
     env = pool.settings
-    if not (hasattr(pool.envs[0], "self_test") or hasattr(pool.envs[0], "expert")):
+    if not (survey or hasattr(pool.envs[0], "self_test") or hasattr(pool.envs[0], "expert")):
         return Result("note", f"not run: {env.name} has no scripted solution and no expert")
     if broken:
         return Result("note", f"not run until this is mended: {', '.join(broken)}")

@@ -12,6 +12,7 @@ from tapwise.core.types import Turn
 from tapwise.envs import Env
 from tapwise.envs.adb.env import AdbEnv
 from tapwise.envs.base import BaseEnv
+from tapwise.envs.checker import trial_tasks
 from tapwise.envs.settings import EnvSettings
 from tapwise.rollout.episode import run_episode
 from tapwise.rollout.patches import Patches
@@ -19,6 +20,7 @@ from tapwise.rollout.pool import Pool
 from tapwise.training.doctor.findings import Result, attempt
 from tapwise.training.recipe import Recipe
 
+_IDLE_TASKS = 8
 EPISODE_SECONDS = 600.0
 
 
@@ -81,6 +83,8 @@ async def _compare(pool: Pool, needs_expert: bool) -> Result:
             return Result("note", "not run: the device is a physical phone")
     if isinstance(env, BaseEnv):
         env.tree_need = "required"
+    if not (hasattr(env, "self_test") or hasattr(env, "expert")):
+        return await _idle_only(pool)
     if is_benchmark := hasattr(env, "self_test"):
         task = env.self_test()[0]
     elif checked := [name for name in pool.budgets if not pool.hooks.judged(name)]:
@@ -112,6 +116,16 @@ async def _compare(pool: Pool, needs_expert: bool) -> Result:
         fix = "check that the apps are set up and in English, and that the checker can read the device after a UI dump"
         return Result("fail", detail, fix if is_benchmark else "mend expert() or score(); see `tapwise check-env`")
     return Result("ok", detail)
+
+
+async def _idle_only(pool: Pool) -> Result:
+    """With no solution to try, the set-up and the checks of the first tasks still have to work."""
+    env, names = pool.envs[0], [name for name in pool.budgets if not pool.hooks.judged(name)][:_IDLE_TASKS]
+    for name in names:
+        (task,) = trial_tasks(env, name, 1)
+        if (await _play(env, pool.settings, task, lambda: lambda _: Reply(Action("terminate")))).success:
+            return Result("fail", f"{name}: doing nothing succeeds", "mend its check, or undo its solution in `setup`")
+    return Result("note", f"doing nothing fails {len(names)} tasks, as it should; there is no scripted solution to try")
 
 
 async def _play(env: Env, settings: EnvSettings, task: Task, start: Callable[[], Callable[[Turn], Reply]]) -> Episode:

@@ -48,6 +48,5 @@ def _file(file: EpisodeFile) -> Result:
 
 def _together(recipe: Recipe, pool: Pool) -> Result:
     """Without the comparison with live instances, which would reset a device for each of them."""
-    offline = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"live": False, "sop": False})})
-    examples, _ = load_files(offline, pool)
+    examples, _ = load_files(recipe, pool, probe=False)
     return Result("ok", f"{len(examples)} steps to learn from, apart from the evaluation files and seeds")
