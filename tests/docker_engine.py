@@ -10,7 +10,7 @@ import termios
 import threading
 import time
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingUnixStreamServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -209,7 +209,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(204 if reply is None else status)
         self.send_header("Content-Length", len(data))
         self.end_headers()
-        self.wfile.write(data)
+        with suppress(BrokenPipeError):  # the client was killed
+            self.wfile.write(data)
 
     def _hijack(self, data):
         self.wfile.write(b"HTTP/1.1 101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n")

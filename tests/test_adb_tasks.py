@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tapwise.core import Action, ConfigError, DeviceLostError, EnvError, Reply, Task
+from tapwise.core import Action, ConfigError, EnvError, Reply, Task
 from tapwise.envs import check_env
 from tapwise.envs.adb.task_file import read_tasks
 from tapwise.envs.adb.tasks import TaskFileEnv
@@ -79,7 +79,7 @@ def test_a_task_is_set_up_and_checked(write, bench):
     [
         ("settings put global", "settings put nowhere", EnvError, "Invalid namespace"),
         ("| grep -c", "| nonesuch", EnvError, "exited with 127"),
-        ('app = "Alarms"', 'app = "Zebra"', DeviceLostError, "no app 'Zebra'"),
+        ('app = "Alarms"', 'app = "Zebra"', EnvError, "no app 'Zebra'"),
     ],
 )
 def test_a_broken_set_up_or_check_is_no_zero_reward(write, bench, old, new, error, message):

@@ -95,8 +95,11 @@ def test_a_model_that_runs_dry_ends_the_command(write_goals, tmp_path, capsys, r
 
 
 def test_each_split_draws_only_its_own(checkout, goals):
-    env = AndroidLabEnv(checkout, goals=str(goals), answer_judge={"url": "http://127.0.0.1:1", "model": "unused"})
-    drawn = {split: env.draw(list(env.templates()), split, 12, 0) for split in SEEDS}
+    with serving(None) as judge:
+        env = AndroidLabEnv(checkout, goals=str(goals), answer_judge={"url": judge.url, "model": "unused"})
+        drawn = {split: env.draw(list(env.templates()), split, 12, 0) for split in SEEDS}
+    with pytest.raises(ConfigError, match=r"answer judge .* gave no reply"):  # its server has stopped
+        env.draw(list(env.templates()), "test", 12, 0)
     names = {split: {task.template for task in tasks} for split, tasks in drawn.items()}
     assert names["test"] == HUMAN_STEPS.keys()
     assert (len(names["train"]), len(names["validation"])) == (2, 1)

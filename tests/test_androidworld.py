@@ -211,13 +211,16 @@ def test_a_hanging_worker_dies_with_its_parent(library):
     until(lambda: gone(worker["pid"]) and gone(worker["logcat"]) and not Path(worker["scratch"]).exists())
 
 
-@pytest.mark.parametrize(
-    ("knobs", "says"), [({"broken": "connect"}, "-grpc 5556"), ({"packages": []}, "lacks the app 'settings'")]
-)
-def test_an_emulator_that_is_not_set_up_is_set_aside(library, knobs, says):
-    library.set(**knobs)
-    with pytest.raises(EnvError, match=f"no device was left.*{says}"):
+def test_an_emulator_that_is_not_set_up_is_set_aside(library):
+    library.set(broken="connect")
+    with pytest.raises(EnvError, match=r"no device was left.*-grpc 5556"):
         play(library.table(), [WIFI], DONE)
+
+
+def test_a_missing_app_loses_its_own_tasks_only(library):
+    library.set(packages=[PACKAGES[app] for app in TEMPLATES[QUESTION.template].apps])
+    lost, played = play(library.table(), [WIFI, QUESTION], DONE)
+    assert (lost.reward, played.reward) == (None, 0) and "lacks the app 'settings'" in lost.error
 
 
 def test_a_checkout_that_disagrees_with_the_table_is_noticed(library, caplog):
@@ -233,7 +236,7 @@ def test_a_checkout_that_disagrees_with_the_table_is_noticed(library, caplog):
     ("options", "says"),
     [
         ({"python": None}, "set env.options.python"),
-        ({"python": "/no/python"}, "cannot run /no/python"),
+        ({"python": "/no/python"}, "'/no/python' is no program"),
         ({"python": "/bin/false"}, "Python 3.11 or later"),
         ({"adb": "/no/adb"}, "set env.options.adb"),
         ({"pyton": "x"}, "did you mean 'python'"),

@@ -55,7 +55,7 @@ def test_a_file_that_the_agent_never_made_is_its_failure(adb, tmp_path, caplog):
 
 def test_a_stray_accent_does_not_take_an_episode_out_of_a_benchmark(adb, tmp_path, monkeypatch):
     device = adb.devices["emulator-5554"]
-    device.commands["ime"] = lambda argv: ("", 0)  # no ADB Keyboard
+    device.keyboard_installed = device.keyboard_enabled = device.keyboard_selected = False
     table = Library(tmp_path, adb, monkeypatch).table()
     (episode,) = play(table, [Task("SystemWifiTurnOn", 30)], Action("type", text="café"), DONE)
     assert (episode.reward, episode.details["text_dropped"]) == (0, True)

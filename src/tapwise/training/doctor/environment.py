@@ -81,10 +81,10 @@ async def _compare(pool: Pool, needs_expert: bool) -> Result:
         await env.connect()
         if not env.device.is_emulator:
             return Result("note", "not run: the device is a physical phone")
-    if isinstance(env, BaseEnv):
-        env.tree_need = "required"
     if not (hasattr(env, "self_test") or hasattr(env, "expert")):
         return await _idle_only(pool)
+    if isinstance(env, BaseEnv):
+        env.tree_need = "required"
     if is_benchmark := hasattr(env, "self_test"):
         task = env.self_test()[0]
     elif checked := [name for name in pool.budgets if not pool.hooks.judged(name)]:
