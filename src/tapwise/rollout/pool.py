@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
-from tapwise.core import ConfigError, DeviceLostError, EnvError, Episode, Reply, ServerError, StopReason, Task
+from tapwise.core import ConfigError, DeviceLostError, EnvError, Episode, ServerError, StopReason, Task
 from tapwise.core.seeds import Split
-from tapwise.core.types import Turn
 from tapwise.envs import Env
 from tapwise.envs.base import BaseEnv
 from tapwise.envs.checker import check_methods
 from tapwise.envs.settings import EnvSettings
 from tapwise.policies.base import Policy
+from tapwise.rollout.batcher import Batcher
 from tapwise.rollout.bench import Bench
 from tapwise.rollout.episode import Judge, run_episode
 from tapwise.rollout.patches import Ask, Patches
@@ -25,39 +25,6 @@ log = logging.getLogger(__name__)
 MAX_UNANSWERED = 8  # episodes running that got no reply at all, or no verdict
 PATIENCE = 0.25  # seconds that a real device waits for the others to join its batch
 Judging = Literal["unchecked", "all", "none"]  # the tasks that the judge scores; with `none`, checkers rest too
-
-
-class _Batcher:
-    """Calls a batched policy once every worker is waiting, in job order, so that no batch depends on timing.
-
-    With `patience`, it waits no longer than that: one device that boots must not hold up the others.
-    """
-
-    def __init__(self, policy: Policy, workers: int, patience: float | None) -> None:
-        self._policy, self._workers, self._patience = policy, workers, patience
-        self._waiting: dict[int, tuple[Turn, asyncio.Future[Reply | None]]] = {}
-
-    async def ask(self, job: int, turn: Turn) -> Reply | None:
-        if not self._policy.batched:
-            await asyncio.sleep(0)  # a scripted policy on an in-process device would otherwise never yield
-            return (await self._policy.act([turn]))[0]
-        future = asyncio.get_running_loop().create_future()
-        self._waiting[job] = turn, future
-        await self._flush()
-        if self._patience and not (await asyncio.wait([future], timeout=self._patience))[0]:
-            await self._flush(now=True)
-        return await future
-
-    async def leave(self) -> None:
-        self._workers -= 1
-        await self._flush()
-
-    async def _flush(self, now: bool = False) -> None:
-        if self._waiting and (now or len(self._waiting) == self._workers):
-            batch = [self._waiting.pop(job) for job in sorted(self._waiting)]
-            for (_, future), reply in zip(batch, await self._policy.act([turn for turn, _ in batch]), strict=True):
-                if not future.cancelled():
-                    future.set_result(reply)
 
 
 def refuse_mostly_lost(lost: Sequence[tuple[StopReason | None, str | None]], total: int) -> None:
@@ -142,7 +109,7 @@ class Pool:
         """Hands over each episode, with its job's number, as it ends. Raises if the server or every device is down."""
         queue, unanswered = deque(enumerate(jobs)), 0
 
-        async def work(device: int, batcher: _Batcher) -> None:
+        async def work(device: int, batcher: Batcher) -> None:
             nonlocal unanswered
             while queue and device not in self._bench:
                 job, (task, seed) = entry = queue.popleft()
@@ -165,7 +132,7 @@ class Pool:
             await batcher.leave()
 
         async def work_all(devices: list[int]) -> None:
-            batcher = _Batcher(policy, len(devices), PATIENCE if isinstance(self.envs[0], BaseEnv) else None)
+            batcher = Batcher(policy, len(devices), PATIENCE if isinstance(self.envs[0], BaseEnv) else None)
             try:
                 async with asyncio.TaskGroup() as group:
                     for device in devices:
