@@ -16,3 +16,8 @@ def tiny_model(tmp_path_factory):
     from tiny import write_model
 
     return functools.cache(lambda name: str(write_model(name, tmp_path_factory.mktemp(name))))
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.path.stem not in ("test_cli", "test_semi_online", "test_training"))

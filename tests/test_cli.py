@@ -96,7 +96,10 @@ def interrupt(arguments, out, pattern, delay, how):
             ],
         ),
         (
-            ["--set", "model.lora_rank=8", "--set", "model.train_vision=true"],
+            [
+                f"--set={key}"
+                for key in ("model.lora_rank=8", "model.train_vision=true", "rl.groups=2", "reason.epochs=2")
+            ],
             [("checkpoints/3-rl-0000002", 0.1, signal.SIGKILL)],
         ),
     ],

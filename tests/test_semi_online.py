@@ -134,7 +134,7 @@ def from_start(start, stage, **keys):
     ("stage", "algorithm"),
     [
         *(("semi-online", name) for name in ("ui-s1", "ui-s1-released", "grpo", "dapo", "ppo", "gigpo")),
-        *(("rl", name) for name in ("grpo", "dapo", "ppo", "gigpo")),
+        *(("rl", name) for name in ("adagrpo", "grpo", "dapo", "ppo", "gigpo")),
     ],
 )
 def test_each_algorithm_learns(start, tmp_path, stage, algorithm):
@@ -142,6 +142,8 @@ def test_each_algorithm_learns(start, tmp_path, stage, algorithm):
     settings = from_start(start, stage, **keys, **({"tasks": 240} if stage == "rl" else {})) | {"eval.episodes": 64}
     before, after = train("smoke", tmp_path, settings)["stages"]
     assert after["success"] > before["success"] + 0.15
+    matches = [row["success"] for row in read_metrics(tmp_path)]
+    assert sum(matches[-4:]) / 4 > sum(matches[:2]) / 2 + 0.1
     assert all(row["logprob_gap"] < 1e-4 for row in read_metrics(tmp_path) if "logprob_gap" in row)
 
 

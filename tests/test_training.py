@@ -256,26 +256,3 @@ def test_a_model_can_teach_and_a_useless_teacher_stops_the_run(smoke, tmp_path):
     assert read_metrics(tmp_path / "a")[0]["matched"] > 0.5
     with pytest.raises(TrainingStoppedError, match="teacher 'noop' never gave a reason"):
         train("smoke", tmp_path / "b", settings | {"reason.teacher": "noop"})
-
-
-def test_reward_really_rises(tmp_path):
-    settings = {
-        "env.templates": ["contacts.call"],
-        "data.demonstrations": 2,
-        "eval.episodes": 100,
-        "stages": ["reason", "rl"],
-    }
-    settings |= {"reason.epochs": 25, "reason.rounds": 0, "reason.validate_every": 0, "reason.checkpoint_every": 99}
-    settings |= {
-        "rl.updates": 30,
-        "rl.tasks": 240,
-        "rl.groups": 8,
-        "rl.group_size": 8,
-        "rl.lr": 2e-4,
-        "rl.validate_every": 0,
-    }
-    settings |= {"rl.checkpoint_every": 99, "rl.save_episodes_every": 0, "env.devices": 64}
-    _, start, end = train("smoke", tmp_path, settings)["stages"]
-    rewards = [row["reward"] for row in read_metrics(tmp_path) if row["stage"] == "rl"]
-    assert sum(rewards[-8:]) / 8 > sum(rewards[:2]) / 2 + 0.2
-    assert end["success"] > start["success"] + 0.15
