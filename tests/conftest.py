@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 
@@ -21,3 +22,9 @@ def tiny_model(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that parallel workers end together."""
     items.sort(key=lambda item: item.path.stem not in ("test_cli", "test_semi_online", "test_training"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _children_hear_ctrl_c():
+    """A shell's background jobs ignore it, and so would the commands that tests start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -68,10 +68,7 @@ def test_the_environment_in_the_docs_passes_the_checker_and_trains(tmp_path):
 
 
 def interrupt(arguments, out, pattern, delay, how):
-    # A shell's background jobs ignore Ctrl-C, and so would their children.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([*COMMAND, *arguments, "--out", out], stderr=subprocess.PIPE, text=True)
-    signal.signal(signal.SIGINT, inherited)
     while not any(out.glob(pattern)):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.002)
@@ -98,7 +95,14 @@ def interrupt(arguments, out, pattern, delay, how):
         (
             [
                 f"--set={key}"
-                for key in ("model.lora_rank=8", "model.train_vision=true", "rl.groups=2", "reason.epochs=2")
+                for key in (
+                    "model.lora_rank=8",
+                    "model.train_vision=true",
+                    "rl.groups=2",
+                    "sft.epochs=1",
+                    "reason.epochs=2",
+                    "reason.rounds=0",
+                )
             ],
             [("checkpoints/3-rl-0000002", 0.1, signal.SIGKILL)],
         ),
@@ -106,7 +110,11 @@ def interrupt(arguments, out, pattern, delay, how):
     ids=["full", "lora"],
 )
 def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, settings, moments):
-    arguments, whole, broken = ["train", "smoke", *settings], tmp_path / "whole", tmp_path / "broken"
+    arguments, whole, broken = (
+        ["train", "smoke", "--set=eval.episodes=4", *settings],
+        tmp_path / "whole",
+        tmp_path / "broken",
+    )
     tapwise(*arguments, "--out", whole)
     for moment in moments:
         interrupt(arguments, broken, *moment)

@@ -265,7 +265,8 @@ def test_bad_settings_are_named(table, message):
 
 
 def test_a_served_judge_needs_no_torch():
-    code = "import sys\nfrom tapwise.evaluation.judge import *\nassert make_judge(JudgeSettings()) is None\n"
+    code = "import sys\nfrom tapwise.evaluation.judge import JudgeSettings, make_judge\n"
+    code += "assert make_judge(JudgeSettings()) is None\n"
     code += "make_judge(JudgeSettings(models=[sys.argv[1]]))\nassert 'torch' not in sys.modules"
     with serving(lambda _: YES) as server:
         subprocess.run([sys.executable, "-c", code, server.url], check=True)

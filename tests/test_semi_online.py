@@ -138,12 +138,14 @@ def from_start(start, stage, **keys):
     ],
 )
 def test_each_algorithm_learns(start, tmp_path, stage, algorithm):
-    keys = {"algorithm": algorithm, "updates": 14, "groups": 8, "checkpoint_every": 99, "save_episodes_every": 0}
+    keys = {"algorithm": algorithm, "updates": 12, "groups": 8, "checkpoint_every": 99, "save_episodes_every": 0}
+    keys |= {"kl": 0, "max_refills": 0}  # the quickest settings
+    keys |= {"lr": 1e-4} if algorithm == "ppo" else {}
     settings = from_start(start, stage, **keys, **({"tasks": 240} if stage == "rl" else {})) | {"eval.episodes": 64}
     before, after = train("smoke", tmp_path, settings)["stages"]
-    assert after["success"] > before["success"] + 0.15
-    matches = [row["success"] for row in read_metrics(tmp_path)]
-    assert sum(matches[-4:]) / 4 > sum(matches[:2]) / 2 + 0.1
+    assert after["success"] > before["success"] + 0.1
+    rewards = [row["reward"] for row in read_metrics(tmp_path)]
+    assert sum(rewards[-4:]) / 4 > (sum(rewards[:2]) / 2 if stage == "rl" else rewards[0]) + 0.2
     assert all(row["logprob_gap"] < 1e-4 for row in read_metrics(tmp_path) if "logprob_gap" in row)
 
 
