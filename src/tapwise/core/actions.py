@@ -22,6 +22,7 @@ ARGUMENTS: dict[str, tuple[str, ...]] = {
 }
 POINTS = ("coordinate", "coordinate2")
 CHOICES = {"button": ("Back", "Home", "Menu", "Enter"), "status": ("success", "failure")}
+OPPOSITE = {"up": "down", "down": "up", "left": "right", "right": "left"}
 _DEFAULTS = {"time": 1, "status": "success"}
 
 

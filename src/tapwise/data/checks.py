@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tapwise.core import Action, StopReason
-from tapwise.core.actions import Box, is_number
+from tapwise.core.actions import OPPOSITE, Box, is_number
 from tapwise.core.uitree import read_nodes
 from tapwise.data.geometry import misplaced
 from tapwise.data.images import Found, Images
 from tapwise.data.lines import parse, read_lines
 from tapwise.data.problems import UNREADABLE, Problem
-from tapwise.data.swipes import OPPOSITE, Converter, Swipes
+from tapwise.data.swipes import Converter, Swipes
 from tapwise.data.writing import FORMAT_VERSION
 
 ANNOTATIONS = ("GOOD", "HARMFUL", "NEUTRAL")

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tapwise.core import Action, DataError, Episode, Observation, Reply, Screenshot, Step, StopReason, Task
+from tapwise.core.actions import OPPOSITE
 from tapwise.core.types import Labels
 from tapwise.data.checks import ANNOTATIONS, CheckedStep, Checker, Line, word
 from tapwise.data.images import Images
 from tapwise.data.lines import episode_file
 from tapwise.data.problems import Problem
-from tapwise.data.swipes import OPPOSITE, SwipeLabels, Swipes
+from tapwise.data.swipes import SwipeLabels, Swipes
 
 log = logging.getLogger(__name__)
 

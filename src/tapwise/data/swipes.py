@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from tapwise.core import Action, ConfigError
-from tapwise.core.actions import Point
+from tapwise.core.actions import OPPOSITE, Point
 from tapwise.core.types import Labels
 
 # How a file stores its swipes.
 Swipes = Literal["finger", "reversed", "reversed-vertical", "reversed-horizontal"]
 
-OPPOSITE = {"up": "down", "down": "up", "left": "right", "right": "left"}
 _BACKWARDS: dict[Swipes, tuple[str, ...]] = {
     "finger": (),
     "reversed": tuple(OPPOSITE),

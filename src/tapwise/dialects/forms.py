@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tapwise.core import Action
-from tapwise.core.actions import CHOICES, is_number
-from tapwise.dialects.geometry import OPPOSITE
+from tapwise.core.actions import CHOICES, OPPOSITE, is_number
 from tapwise.dialects.syntax import Fields
 
 # An action's arguments in the model's coordinates. A swipe also has `direction` (the finger's) and `reach`,

@@ -7,7 +7,6 @@ from tapwise.core.actions import Point
 Size = tuple[int, int]
 
 _STEPS = {"up": (0, -1), "down": (0, 1), "left": (-1, 0), "right": (1, 0)}
-OPPOSITE = {"up": "down", "down": "up", "left": "right", "right": "left"}
 
 
 def whole_patches(size: Size, patch: int, min_pixels: int, max_pixels: int) -> Size:

@@ -30,7 +30,8 @@ def _job(task: Task) -> tuple[Task, int]:
 
 def _scores(pool: Pool, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     report = pool.hooks.report([(outcome.success, outcome.details) for outcome in outcomes if not outcome.lost])
-    if report and any(budget < pool.envs[0].templates()[name] for name, budget in pool.budgets.items()):
+    own = pool.envs[0].templates() if report else {}
+    if report and any(budget < own[name] for name, budget in pool.budgets.items()):
         report["standard_suite"] = False
     return summarise(outcomes) | ({"benchmark": report} if report else {})
 

@@ -22,6 +22,7 @@ from tapwise.rollout.pool import Pool
 from tapwise.training.dataset import Example, episodes_of, read_examples, read_scorable, refuse_overlap, shared_starts
 from tapwise.training.recipe import Recipe
 from tapwise.training.run_folder import EPISODES, RECORDINGS
+from tapwise.training.scoring import scored_tasks
 from tapwise.training.settings import DataFile, EpisodeFile
 from tapwise.training.stage import Context
 
@@ -55,9 +56,9 @@ def load_files(recipe: Recipe, pool: Pool, probe: bool) -> tuple[list[Example], 
     if unseeded and (recipe.eval.live or recipe.eval.sop):
         goals = pool.hooks.evaluation_goals()
         if goals is None and probe and pool.hooks.goal_identifies:  # a real screen never repeats to the pixel
-            goals = [start.goal for start in _starts(pool, _scored_tasks(recipe, pool, "test"))]
+            goals = [start.goal for start in _starts(pool, scored_tasks(recipe, pool, "test"))]
         elif goals is None and probe:
-            starts = _starts(pool, [task for split in _SCORED for task in _scored_tasks(recipe, pool, split)])
+            starts = _starts(pool, [task for split in _SCORED for task in scored_tasks(recipe, pool, split)])
         source = f"an evaluation instance of {recipe.env.name}"
         refuse_overlap(unseeded, [Episode(goal, (), None, source=source) for goal in goals or ()], [])
     refuse_overlap(episodes, held_out, [*starts, *chain(*recorded.values())])
@@ -69,11 +70,6 @@ def load_files(recipe: Recipe, pool: Pool, probe: bool) -> tuple[list[Example], 
             "the teacher 'expert' repeats recorded thoughts, and data.files hold none; set reason.teacher to a model"
         )
     return examples, recorded
-
-
-def _scored_tasks(recipe: Recipe, pool: Pool, split: Split) -> list[Task]:
-    count = recipe.eval.episodes if split == "test" else recipe.eval.validation_episodes
-    return pool.draw(split, count, recipe.seed)
 
 
 def _starts(pool: Pool, tasks: Sequence[Task]) -> list[Episode]:
@@ -95,11 +91,7 @@ def load_context(
     from tapwise.models.folders import find
     from tapwise.models.vlm import Vlm
 
-    teachers = [recipe.reason.teacher] if "reason" in recipe.stages else []
-    teachers += (
-        [recipe.semi_online.teacher] if "semi-online" in recipe.stages and recipe.semi_online.has_teacher else []
-    )
-    for teacher in teachers:
+    for teacher in recipe.teachers:
         if teacher in SCRIPTS or is_url(teacher):
             load_policy(teacher, options=recipe.teacher)
         else:
@@ -138,7 +130,7 @@ def record_demonstrations(context: Context) -> None:
         context.examples.extend(read_examples(DataFile(path=record("train", tasks))))
         _refuse_long(context)
     for split in _SCORED if recipe.eval.sop else ():
-        context.recorded[split] = read_scorable(EpisodeFile(path=record(split, _scored_tasks(recipe, pool, split))))
+        context.recorded[split] = read_scorable(EpisodeFile(path=record(split, scored_tasks(recipe, pool, split))))
 
 
 def _expressible(examples: list[Example], dialect: Dialect) -> list[Example]:

@@ -80,6 +80,14 @@ class Recipe(Settings):
         tables = {"semi-online": self.semi_online, "rl": self.rl}
         return {name: table for name, table in tables.items() if name in self.stages}
 
+    @property
+    def teachers(self) -> list[str]:
+        """The policies that its stages ask for thoughts."""
+        names = [self.reason.teacher] if "reason" in self.stages else []
+        if "semi-online" in self.stages and self.semi_online.has_teacher:
+            names.append(self.semi_online.teacher)
+        return list(dict.fromkeys(names))
+
     def table(self) -> dict[str, Any]:
         """A table that parses to this recipe again, even if the defaults change."""
         return self.model_dump(mode="json") | {"dialect": self.dialect.model_dump(exclude_unset=True)}

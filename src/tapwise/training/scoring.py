@@ -3,15 +3,22 @@
 from pathlib import Path
 from typing import Any
 
-from tapwise.core import Episode
+from tapwise.core import Episode, Task
 from tapwise.core.seeds import Split
 from tapwise.data.writing import append_episodes
 from tapwise.evaluation.live import play
 from tapwise.evaluation.recorded import SopSettings, replay_once
 from tapwise.evaluation.sop_scores import Replayed, sop_scores
 from tapwise.policies.local import LocalPolicy
+from tapwise.rollout.pool import Pool
+from tapwise.training.recipe import Recipe
 from tapwise.training.run_folder import EVALUATION, SOP_EVALUATION
 from tapwise.training.stage import Context
+
+
+def scored_tasks(recipe: Recipe, pool: Pool, split: Split) -> list[Task]:
+    count = recipe.eval.episodes if split == "test" else recipe.eval.validation_episodes
+    return pool.draw(split, count, recipe.seed)
 
 
 def validation_measure(context: Context, stage: str) -> str | None:
@@ -37,9 +44,7 @@ def test(context: Context, stage: str) -> dict[str, Any]:
 
 
 def _live(context: Context, split: Split, stage: str, path: Path | None) -> dict[str, Any]:
-    settings = context.recipe.eval
-    count = settings.episodes if split == "test" else settings.validation_episodes
-    tasks = context.pool.draw(split, count, context.recipe.seed)
+    tasks = scored_tasks(context.recipe, context.pool, split)
     return play(context.pool, LocalPolicy(context.vlm, context.dialect), tasks, f"{stage}: {split}", path, stage=stage)
 
 

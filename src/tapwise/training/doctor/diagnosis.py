@@ -104,9 +104,7 @@ class _Asked:
     """The models that a recipe asks, besides the one that it trains."""
 
     def __init__(self, recipe: Recipe) -> None:
-        teachers = [recipe.reason.teacher] * ("reason" in recipe.stages)
-        teachers += [recipe.semi_online.teacher] * ("semi-online" in recipe.stages and recipe.semi_online.has_teacher)
-        teachers, judges = [name for name in dict.fromkeys(teachers) if name not in SCRIPTS], recipe.judge.models
+        teachers, judges = [name for name in recipe.teachers if name not in SCRIPTS], recipe.judge.models
         if any(map(is_url, teachers)) and "name" not in recipe.teacher.dialect:
             raise ConfigError("a served teacher needs teacher.dialect, which says how it is prompted")
         roles = {_numbered("teacher", i, teachers): (name, recipe.teacher) for i, name in enumerate(teachers)}
