@@ -253,7 +253,8 @@ def test_the_tree_is_fetched_as_the_policy_needs(device, sim):
     assert play(env)[0].tree is None and not sent(sim, "uiautomator")
 
 
-def test_the_screen_settles_and_the_tree_follows_it(device, sim):
+@pytest.mark.parametrize("frames_before_it_arrives", [0, 4])
+def test_the_screen_settles_and_the_tree_follows_it(device, sim, frames_before_it_arrives):
     dumped, frames, screencap = threading.Event(), [], sim.commands["screencap"]
 
     def changing(argv):
@@ -266,11 +267,13 @@ def test_the_screen_settles_and_the_tree_follows_it(device, sim):
         async def _dump(self):
             tree = await super()._dump()
             dumped.set()
+            while len(frames) < frames_before_it_arrives:
+                await asyncio.sleep(0.001)
             return tree
 
     env, sim.commands["screencap"] = Watched(device.address, settle=600, quiet=0), changing
     capture = env.device.capture
-    env.device.capture = lambda: dumped.wait(60) and capture()  # the first dump ends before the screen moves
+    env.device.capture = lambda: dumped.wait(60) and capture()  # the first dump is taken before it moves
     [seen] = play(env)
     assert len(frames) == 4 and seen.screenshot == sim.phone.screenshot() and 'package="sim.notes"' in seen.tree
 

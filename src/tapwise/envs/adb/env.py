@@ -161,8 +161,8 @@ class AdbEnv(BaseEnv):
             self._lease = self._threads = None
 
     async def observe(self) -> Observation:
-        """The screen once it has settled. The tree is dumped meanwhile, and again if the screen moves after that."""
-        dump = asyncio.ensure_future(self._dump())
+        """The screen once it has settled. The tree is dumped meanwhile, and again if the screen moved."""
+        dump, moved = asyncio.ensure_future(self._dump()), False
         try:
             deadline = time.monotonic() + self._adb.settle
             frame = await self.call(self.device.capture)
@@ -171,13 +171,14 @@ class AdbEnv(BaseEnv):
                 frame, previous = await self.call(self.device.capture), frame
                 if frame == previous:
                     break
-                if dump.done() and dump.result():
-                    dump = asyncio.ensure_future(self._dump())
+                moved = True
             screenshot, app = await self.call(self._describe, frame)
         except Exception:
             await asyncio.gather(dump, return_exceptions=True)  # a second uiautomator would fail while this one runs
             raise
-        self.observation = Observation(self.goal, screenshot, await dump, app)
+        if (tree := await dump) and moved:  # a dump that was still running may have read the screen already
+            tree = await self._dump()
+        self.observation = Observation(self.goal, screenshot, tree, app)
         return self.observation
 
     def _describe(self, frame: Screenshot) -> tuple[Screenshot, str | None]:
