@@ -23,5 +23,5 @@ lint: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev,miniwob]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,miniwob,ray]"
 	touch $@

@@ -9,6 +9,7 @@ from tapwise.training.recipe import BUILT_IN, Recipe, load_recipe
 from tapwise.training.settings import DataFile
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = ("recipes", "servers", "judge", "pool", "learner", "engines", "cluster")  # those that list keys
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -76,7 +77,7 @@ def test_bad_files_are_named(tmp_path):
 
 
 def test_the_reference_page_lists_every_key():
-    page = "".join(path.read_text() for path in DOCS.glob("*.md") if path.stem in ("recipes", "servers", "judge"))
+    page = "".join(path.read_text() for path in DOCS.glob("*.md") if path.stem in PAGES)
     keys = {key.rpartition(".")[2] for key in load_recipe("smoke").flat()} | {
         *DataFile.model_fields,
         *DialectSettings.model_fields,

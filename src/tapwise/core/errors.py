@@ -33,6 +33,10 @@ class ServerError(TapwiseError):
     """A model server failed, retries included. The episode is never scored."""
 
 
+class LearnerLostError(TapwiseError):
+    """A learner process died or froze. The run goes back to its last checkpoint."""
+
+
 class ReplyError(TapwiseError):
     """The model gave `Agent` no action."""
 

@@ -102,6 +102,7 @@ class Turn:
     seed: int
     expert: Callable[[], Reply] | None = None
     hint: Action | None = None  # the right action, when only its reason is asked for
+    task: Task | None = None  # rollouts of one task share their prompts' start, so they go to one server
 
 
 class StopReason(StrEnum):

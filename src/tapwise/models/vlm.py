@@ -37,7 +37,7 @@ class Vlm:
         self.folder = folders.find(settings.path)
         self.model, self.digest = folders.read(self.folder), folders.weights_digest(self.folder)
         self.encoder = Encoder(self.folder, self.model, settings.tile_pixels)
-        self.version = 0
+        self.version = self.restores = 0  # updates applied, and times that saved weights were taken back
         has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_bf16)
         self._adapted = self._choose_trainable(seed)
@@ -136,6 +136,7 @@ class Vlm:
 
     def restore(self, folder: Path) -> None:
         """Take back the weights that `save` wrote."""
+        self.restores += 1
         if self._adapted:
             folders.read_adapter(self._adapted, folder, self.digest)
         else:

@@ -47,7 +47,7 @@ async def run_episode(
         observation = checked_observation(env, await env.reset(task))
         goal, stop = observation.goal, None
         while stop is None:
-            turn = Turn(observation, history, derive_seed(seed, len(steps)), getattr(env, "expert", None))
+            turn = Turn(observation, history, derive_seed(seed, len(steps)), getattr(env, "expert", None), task=task)
             if (reply := await ask(turn)) is None:
                 stop = StopReason.PROMPT_TOO_LONG
                 break

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tapwise.core import TrainingStoppedError
 from tapwise.core.progress import progress_bar
-from tapwise.learner.learner import Learner
 from tapwise.training import scoring
 from tapwise.training.metrics import MetricsLog
 from tapwise.training.online import Online
@@ -55,40 +54,42 @@ class Loop:
             resume_from = None
 
     def _run_stage(self, name: str, resume_from: Path | None) -> None:
-        state, vlm = self._state, self._context.vlm
-        stage = STAGES[name](self._context)
-        learner = Learner(vlm, stage.objective)
+        state, context, vlm = self._state, self._context, self._context.vlm
+        stage = STAGES[name](context)
         if resume_from:
             vlm.restore(resume_from)
             vlm.version = state.version
-            learner.restore(resume_from)
             stage.restore(state.stage_state, resume_from)
             vlm.path.forget()
-        else:
+        context.pool.runner.run(context.engine.sleep())
+        context.team.begin(stage.objective, resume_from)
+        if not resume_from:
             state.update = state.bad_updates = 0
             # RL that only does harm must not be handed on.
             if name in self._context.recipe.rl_stages and self._validate_every(name, stage):
                 self._validate(name)
-            self._checkpoint(name, stage, learner)
+            self._checkpoint(name, stage)
         with progress_bar(name, stage.total) as bar:
             while not stage.finished(state.update):
-                metrics = self._update(name, stage, learner)
-                self._finish_update(name, stage, learner, metrics)
+                metrics = self._update(name, stage)
+                self._finish_update(name, stage, metrics)
                 note = ", ".join(f"{key} {metrics[key]:.3f}" for key in ("success", "loss") if key in metrics)
                 bar.show(state.update, stage.total, note)
                 if time.monotonic() - self._logged > _LOG_SECONDS:
                     self._logged = time.monotonic()
                     log.info("%s: update %d of %d: %s", name, state.update, stage.total, note)
+        context.team.pull()
         if name in state.best:
             if not state.best[name]["update"]:
                 log.warning("%s: no update validated as well as the starting weights, so those are kept", name)
             vlm.restore(self._folder.checkpoints / state.best[name]["checkpoint"])
 
-    def _update(self, name: str, stage: Stage, learner: Learner) -> dict[str, float]:
-        state, started = self._state, time.monotonic()
+    def _update(self, name: str, stage: Stage) -> dict[str, float]:
+        state, context, started = self._state, self._context, time.monotonic()
         batch = stage.batch(state.update)
         collected = time.monotonic()
-        metrics = batch.metrics | _combined([learner.update(samples, batch.lr) for samples in batch.minibatches])
+        context.pool.runner.run(context.engine.sleep())
+        metrics = batch.metrics | _combined([context.team.update(samples, batch.lr) for samples in batch.minibatches])
         metrics |= {"collect_seconds": collected - started, "learn_seconds": time.monotonic() - collected}
         # The metrics describe the weights that the last applied update left.
         measured = state.update - state.bad_updates
@@ -112,7 +113,7 @@ class Loop:
             log.warning("%s: update %d was skipped: its gradient is not finite", name, state.update)
         return metrics
 
-    def _finish_update(self, name: str, stage: Stage, learner: Learner, metrics: dict[str, float]) -> None:
+    def _finish_update(self, name: str, stage: Stage, metrics: dict[str, float]) -> None:
         state, settings, last = self._state, stage.settings, stage.finished(self._state.update)
 
         def due(every: int) -> bool:
@@ -122,7 +123,7 @@ class Loop:
             metrics["validation"] = self._validate(name)
         self._metrics.write(name, state.update, metrics)
         if due(settings.checkpoint_every) or state.best.get(name, {}).get("update") == state.update:
-            self._checkpoint(name, stage, learner)
+            self._checkpoint(name, stage)
 
     def _validate_every(self, name: str, stage: Stage) -> int:
         return stage.settings.validate_every if scoring.validation_measure(self._context, name) else 0
@@ -153,13 +154,13 @@ class Loop:
     def _checkpoint_name(self, name: str, update: int) -> str:
         return f"{self._state.stage + 1}-{name}-{update:07}"
 
-    def _checkpoint(self, name: str, stage: Stage, learner: Learner) -> None:
+    def _checkpoint(self, name: str, stage: Stage) -> None:
         state, context = self._state, self._context
         self._tick()
         title = self._checkpoint_name(name, state.update)
         with self._folder.checkpoint(title, state, context.recipe.keep_checkpoints) as folder:
             context.save_model(folder)
-            learner.save(folder)
+            context.team.save(folder)
             state.version, state.stage_state = context.vlm.version, stage.save(folder)
         # The last bits of cached features depend on what they were batched with, and a resumed run starts with none.
         context.vlm.path.forget()

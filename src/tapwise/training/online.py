@@ -14,7 +14,6 @@ from tapwise.core import Episode, Screenshot
 from tapwise.core.seeds import derive_seed
 from tapwise.core.types import Generation, Message
 from tapwise.data.writing import store_screenshot
-from tapwise.policies.local import LocalPolicy
 from tapwise.training.rl import Group
 from tapwise.training.run_folder import failure_history
 from tapwise.training.stage import Context
@@ -43,7 +42,7 @@ class Online:
             for g, task in enumerate(tasks, first)
             for i in range(s.group_size)
         ]
-        policy = LocalPolicy(context.vlm, context.dialect, s.temperature)
+        policy = context.policy(s.temperature)
         episodes = context.pool.run(policy, jobs, judging="all" if context.recipe.judge.reward else "unchecked")
         groups = []
         for g, task in enumerate(tasks):

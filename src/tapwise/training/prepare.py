@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from tapwise.core.seeds import Split
 from tapwise.core.types import Prompt
 from tapwise.data import read_episodes
 from tapwise.dialects import Dialect
+from tapwise.engines.base import make_engine
 from tapwise.evaluation.live import play
 from tapwise.evaluation.recorded import warn_of_obstacles
 from tapwise.policies import is_url, load_policy
@@ -85,9 +87,15 @@ def first_prompts(context: Context) -> list[Prompt]:
 
 
 def load_context(
-    recipe: Recipe, pool: Pool, examples: list[Example], recorded: dict[Split, list[Episode]], out: Path
+    recipe: Recipe,
+    pool: Pool,
+    examples: list[Example],
+    recorded: dict[Split, list[Episode]],
+    out: Path,
+    stack: ExitStack,
 ) -> Context:
-    from tapwise.learner.memory import rehearse
+    """`stack` ends the learner's processes and the servers."""
+    from tapwise.learner.team import make_team
     from tapwise.models.folders import find
     from tapwise.models.vlm import Vlm
 
@@ -103,12 +111,15 @@ def load_context(
     if "semi-online" in recipe.stages:
         warn_of_obstacles(episodes_of(examples), recipe.semi_online.rule, dialect)
     warn_of_obstacles([*chain(*recorded.values())], recipe.eval.rule, dialect)
-    context = Context(recipe, vlm, dialect, pool, examples, recorded, out)
+    team = stack.enter_context(closing(make_team(vlm, recipe.learner, recipe.cluster, recipe.seed, apart=False)))
+    engine = make_engine(recipe.rollout, vlm, dialect, out)
+    stack.callback(lambda: pool.runner.run(engine.close()))
+    context = Context(recipe, vlm, dialect, pool, examples, recorded, out, team, engine)
     _refuse_long(context)
     longest = max(first_prompts(context), key=vlm.encoder.length)
     if (length := vlm.encoder.length(longest)) > recipe.model.max_prompt_tokens:
         raise ConfigError(_too_long(f"a first prompt of {recipe.env.name}", length, vlm))
-    tokens = rehearse(vlm, longest, reference=any(table.kl for table in recipe.rl_stages.values()))
+    tokens = team.rehearse(longest, reference=any(table.kl for table in recipe.rl_stages.values()))
     runtime = ", ".join(vlm.runtime().values())
     log.info("%s: %s; the largest micro-batch, %d tokens, fits in memory", recipe.model.path, runtime, tokens)
     return context

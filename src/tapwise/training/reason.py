@@ -14,7 +14,6 @@ from tapwise.data.match import match_score
 from tapwise.learner.learner import Objective
 from tapwise.policies import load_policy
 from tapwise.policies.base import Policy
-from tapwise.policies.local import LocalPolicy
 from tapwise.training.dataset import Example
 from tapwise.training.sft import Schedule, supervised
 from tapwise.training.stage import Batch, Context
@@ -94,9 +93,7 @@ class ReasonStage:
 
     def _refine(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """For each step, the model's closest matching reply; of equally close ones, the likeliest."""
-        for row, matches in self._matches(
-            LocalPolicy(self._context.vlm, self._context.dialect, self.settings.temperature)
-        ):
+        for row, matches in self._matches(self._context.policy(self.settings.temperature)):
             if ranked := [(score, fmean(g.logprobs), g.tokens) for score, reply in matches if (g := reply.generation)]:
                 yield row, max(ranked)[2]
 

@@ -6,12 +6,15 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from tapwise.cluster.settings import ClusterSettings
 from tapwise.core import ConfigError
 from tapwise.core.settings import Settings, assign, flatten, suggest
 from tapwise.core.toml import read_toml
 from tapwise.dialects import DialectSettings, make_dialect
+from tapwise.engines.settings import RolloutSettings
 from tapwise.envs.settings import EnvSettings
 from tapwise.evaluation.judge import JudgeSettings
+from tapwise.learner.settings import LearnerSettings
 from tapwise.models.settings import ModelSettings
 from tapwise.policies.settings import PolicyOptions
 from tapwise.training.settings import (
@@ -43,6 +46,9 @@ class Recipe(Settings):
     rl: RlSettings = RlSettings()
     teacher: PolicyOptions = PolicyOptions()  # how a teacher model is prompted and reached
     judge: JudgeSettings = JudgeSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    learner: LearnerSettings = LearnerSettings()
+    rollout: RolloutSettings = RolloutSettings()
 
     @model_validator(mode="before")
     @classmethod

@@ -109,9 +109,10 @@ class RlStage:
         return played, kept, refills
 
     def _valued(self, groups: list[Sequence[Rollout]]) -> list[Sequence[Rollout]]:
-        if not (critic := self.objective.critic):
+        if not self.objective.critic:
             return groups
-        values = critic.values([step.prompt for group in groups for r in group for step in r.generations])
+        self._context.pool.runner.run(self._context.engine.sleep())
+        values = self._context.team.values([step.prompt for group in groups for r in group for step in r.generations])
         return [[replace(r, values=tuple(values[g.prompt] for g in r.generations)) for r in group] for group in groups]
 
     def _samples(self, trajectories: list[Trajectory]) -> list[Sample]:

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +28,15 @@ def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | No
     `overrides` maps dotted keys, such as `rl.updates`, to values.
     """
     plan, folder = load_recipe(recipe, overrides), RunFolder(Path(out))
-    with Pool(plan.env, judge=make_judge(plan.judge)) as pool, folder.locked():
+    with Pool(plan.env, judge=make_judge(plan.judge)) as pool, folder.locked(), ExitStack() as stack:
         try:
-            return _train(plan, folder, pool)
+            return _train(plan, folder, pool, stack)
         except TrainingStoppedError as error:
             kept = "".join(f"\nThe last good checkpoint is {path}; {_GO_ON}" for path in folder.saved()[-1:])
             raise TrainingStoppedError(f"training stopped: {error}{kept}") from None
 
 
-def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
+def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> dict[str, Any]:
     examples, recorded = load_files(recipe, pool, probe=not folder.begun)
     data = fingerprint(examples, [episode for episodes in recorded.values() for episode in episodes])
     data += pool.hooks.fingerprint() or ""
@@ -63,10 +63,13 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
     from tapwise.training.metrics import MetricsLog
     from tapwise.training.report import draw_report
 
-    context = load_context(recipe, pool, examples, recorded, folder.path)
+    context = load_context(recipe, pool, examples, recorded, folder.path, stack)
     changes = folder.begin(recipe, data, state)
     try:
         record_demonstrations(context)
+        if recipe.rollout.share_gpus:
+            context.team.rest()
+        pool.runner.run(context.engine.start())
     except InputError:
         if not latest:  # nothing was trained, so the mended recipe may use the same folder
             folder.abandon()
@@ -83,6 +86,7 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool) -> dict[str, Any]:
         "recipe": recipe.table() | {"dialect": context.dialect.settings.model_dump()},
         "step_limits": pool.budgets,
         "runtime": context.vlm.runtime(),
+        "rollout": context.engine.describe(),
         "changes": changes,
         "versions": versions(),
     }

@@ -9,7 +9,6 @@ from tapwise.data.writing import append_episodes
 from tapwise.evaluation.live import play
 from tapwise.evaluation.recorded import SopSettings, replay_once
 from tapwise.evaluation.sop_scores import Replayed, sop_scores
-from tapwise.policies.local import LocalPolicy
 from tapwise.rollout.pool import Pool
 from tapwise.training.recipe import Recipe
 from tapwise.training.run_folder import EVALUATION, SOP_EVALUATION
@@ -45,7 +44,7 @@ def test(context: Context, stage: str) -> dict[str, Any]:
 
 def _live(context: Context, split: Split, stage: str, path: Path | None) -> dict[str, Any]:
     tasks = scored_tasks(context.recipe, context.pool, split)
-    return play(context.pool, LocalPolicy(context.vlm, context.dialect), tasks, f"{stage}: {split}", path, stage=stage)
+    return play(context.pool, context.policy(), tasks, f"{stage}: {split}", path, stage=stage)
 
 
 def _sop(context: Context, split: Split, stage: str, path: Path | None) -> dict[str, Any]:
@@ -57,5 +56,5 @@ def _sop(context: Context, split: Split, stage: str, path: Path | None) -> dict[
             append_episodes(path, [episode], stage=stage)
 
     settings = SopSettings(rule=context.recipe.eval.rule, max_workers=context.recipe.env.size)
-    replay_once(recorded, range(len(recorded)), LocalPolicy(context.vlm, context.dialect), settings, keep)
+    replay_once(recorded, range(len(recorded)), context.policy(), settings, keep)
     return sop_scores(results) | {"rule": settings.rule}

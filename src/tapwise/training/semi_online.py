@@ -11,7 +11,6 @@ from tapwise.algorithms.uis1 import step_reward
 from tapwise.core import Episode, Reply, ServerError, Step
 from tapwise.core.seeds import derive_seed
 from tapwise.policies import load_policy
-from tapwise.policies.local import LocalPolicy
 from tapwise.rollout.patches import Patches
 from tapwise.rollout.replay import replay, replayable
 from tapwise.training.rl import Group
@@ -54,7 +53,7 @@ class SemiOnline:
             for g, index in enumerate(chosen, first)
             for i in range(s.group_size)
         ]
-        policy, done = LocalPolicy(context.vlm, context.dialect, s.temperature), dict[int, Episode]()
+        policy, done = context.policy(s.temperature), dict[int, Episode]()
         replay(self._recorded, policy, jobs, s.rule, self._patches, context.recipe.env.size, done.__setitem__)
         # Only a rollout that mismatched needs the teacher, so leaving it out would flatter its group.
         if lost := [episode for episode in done.values() if episode.reward is None]:

@@ -9,6 +9,8 @@ from tapwise.core.seeds import Split
 from tapwise.core.settings import record_settings
 from tapwise.core.types import Prompt, Sample, Turn
 from tapwise.dialects import Dialect
+from tapwise.engines.base import Engine
+from tapwise.policies.base import Policy
 from tapwise.policies.local import fitted_prompt
 from tapwise.rollout.pool import Pool
 from tapwise.training.dataset import Example, episodes_of
@@ -17,6 +19,7 @@ from tapwise.training.settings import StageSettings
 
 if TYPE_CHECKING:
     from tapwise.learner.learner import Objective
+    from tapwise.learner.team import Team
     from tapwise.models.vlm import Vlm
 
 
@@ -29,6 +32,16 @@ class Context:
     examples: list[Example]
     recorded: dict[Split, list[Episode]]  # the test and validation episodes that SOP scores
     out: Path
+    team: "Team"
+    engine: Engine
+
+    def policy(self, temperature: float = 0) -> Policy:
+        """The model as it now stands. Episodes under way go on with these weights too."""
+        self.team.pull()
+        if self.recipe.rollout.share_gpus:
+            self.team.rest()
+        self.pool.runner.run(self.engine.load())
+        return self.engine.policy(temperature)
 
     def examples_for(self, stage: str, max_episodes: int | None = None) -> list[Example]:
         """A step that is marked as harmful is not imitated, and stays in the history of later ones."""
@@ -43,6 +56,7 @@ class Context:
 
     def save_model(self, folder: Path) -> None:
         """With the settings that evaluating it needs."""
+        self.team.pull()
         self.vlm.save(folder)
         limits = self.recipe.model.model_dump(include={"max_prompt_tokens", "max_reply_tokens"})
         record_settings(folder, dialect=self.dialect.settings.model_dump(), model=limits)
