@@ -1,0 +1,5 @@
+"""`tapwise serve`."""
+
+import typer
+
+app = typer.Typer()
