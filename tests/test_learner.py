@@ -1,6 +1,7 @@
 import gc
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,10 +10,14 @@ from safetensors.torch import load_file, save_file
 from test_fast_path import assert_same_gradient, gradient, load, logprobs, samples
 from tiny import FAMILIES, noise, prompts
 
+from tapwise.cluster.settings import ClusterSettings
 from tapwise.core import CheckpointError, ConfigError
 from tapwise.core.types import Message, Sample
+from tapwise.learner.critic import Critic
 from tapwise.learner.learner import Learner, Objective
 from tapwise.learner.memory import rehearse
+from tapwise.learner.settings import LearnerSettings
+from tapwise.learner.team import make_team
 from tapwise.models import images, shared
 
 
@@ -172,3 +177,25 @@ def test_a_real_smolvlm_update():
     vlm.model.zero_grad()
     Learner(vlm, Objective(temperature=0.7)).update(group, 1e-4)
     assert logprobs(vlm, group[2:]).sum().item() > sum(sampled[2].logprobs)
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 2, "train_vision": True}], ids=str)
+def test_a_learner_apart_leaves_the_drivers_model_alone_until_it_is_pulled(tiny_model, settings):
+    drivers = [load(tiny_model("qwen3_vl"), **settings) for _ in range(2)]
+    teams = [make_team(vlm, LearnerSettings(), ClusterSettings(), 0, bool(i)) for i, vlm in enumerate(drivers)]
+    batch, results = [replace(sample, value_target=1.0) for sample in samples()], []
+    for vlm, team in zip(drivers, teams, strict=True):
+        Learner(vlm, Objective()).update(batch, 1e-3)
+        before = weights(vlm)
+        team.begin(Objective(kl=0.1, critic=Critic(vlm, 0.1, 0.5)), None)
+        team.update(batch, 1e-3)
+        team.rest()
+        results.append([team.update(batch, 1e-3)["loss"], *team.values(prompts()).values()])
+    assert results[1] == pytest.approx(results[0], abs=1e-4)
+    assert (changed(before, vlm), vlm.version) == (set(), 1)
+    team.pull()
+    assert vlm.version == 3
+    torch.testing.assert_close(logprobs(vlm, batch), logprobs(drivers[0], batch), atol=1e-3, rtol=0)
+    vlm.model.load_state_dict(before)  # as when a stage goes back to its best weights
+    team.pull()
+    assert changed(before, vlm) == set()

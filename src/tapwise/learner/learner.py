@@ -121,6 +121,13 @@ class Learner:
             for name, tensor in own.items():
                 self._parameters[name].data = tensor
 
+    def move(self, device: torch.device) -> None:
+        """Move the reference and the optimiser's state. The critic is small, and stays."""
+        own = [self._optimizer.state.get(parameter, {}) for parameter in self._optimizer.param_groups[0]["params"]]
+        for tensors in (self._reference, *own):
+            for name, tensor in tensors.items():
+                tensors[name] = tensor.to(device)
+
     def save(self, folder: Path) -> None:
         tensors = {f"reference/{name}": tensor for name, tensor in self._reference.items()}
         for name, parameter in self._parameters.items():

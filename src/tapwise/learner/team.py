@@ -1,14 +1,21 @@
 """What training needs from the learner, however many processes it has, and the learner of one process."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
+import torch
+
 from tapwise.cluster.settings import ClusterSettings
 from tapwise.core.types import Prompt, Sample
+from tapwise.learner.critic import Critic
 from tapwise.learner.learner import Learner, Objective
 from tapwise.learner.memory import rehearse
 from tapwise.learner.settings import LearnerSettings
+from tapwise.models.settings import ModelSettings
 from tapwise.models.vlm import Vlm
 
 
@@ -40,33 +47,98 @@ class Team(Protocol):
 
 
 class Solo:
-    def __init__(self, vlm: Vlm) -> None:
-        self._vlm = vlm
+    """One process. It trains the driver's model or, given `own`, that copy of it."""
+
+    def __init__(self, vlm: Vlm, own: Vlm | None = None) -> None:
+        self._driver, self._vlm, self._pulled = vlm, own or vlm, (own or vlm).version
+        self._learner: Learner | None = None
+        self._lock, self._resting = threading.RLock(), False
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        with self._lock:
+            if self._resting:
+                self._move(self._vlm.device)
+                self._resting = False
+            yield
+
+    def _move(self, device: torch.device) -> None:
+        self._vlm.model.to(device)
+        if self._learner:
+            self._learner.move(device)
 
     def rehearse(self, prompt: Prompt, reference: bool) -> int:
-        return rehearse(self._vlm, prompt, reference)
+        with self._awake():
+            return rehearse(self._vlm, prompt, reference)
 
     def begin(self, objective: Objective, checkpoint: Path | None) -> None:
-        self._learner, self._critic = Learner(self._vlm, objective), objective.critic
-        if checkpoint:
-            self._learner.restore(checkpoint)
+        self._learner = None  # two optimisers may not fit
+        with self._awake():
+            if self._vlm is not self._driver:
+                _copy(self._driver, self._vlm)
+                self._vlm.path.forget()
+                if critic := objective.critic:
+                    objective = replace(objective, critic=Critic(self._vlm, critic.lr, critic.loss_weight))
+            self._learner, self._critic = Learner(self._vlm, objective), objective.critic
+            self._pulled = self._vlm.version
+            if checkpoint:
+                self._learner.restore(checkpoint)
 
     def update(self, samples: Sequence[Sample], lr: float) -> dict[str, float]:
-        return self._learner.update(samples, lr)
+        with self._awake():
+            assert self._learner
+            return self._learner.update(samples, lr)
 
     def values(self, prompts: Sequence[Prompt]) -> dict[Prompt, float]:
-        assert self._critic
-        return self._critic.values(prompts)
-
-    def save(self, folder: Path) -> None:
-        self._learner.save(folder)
+        with self._awake():
+            assert self._critic
+            return self._critic.values(prompts)
 
     def pull(self) -> None:
+        with self._lock:
+            if self._vlm is not self._driver and self._pulled != self._vlm.version:
+                _copy(self._vlm, self._driver)
+                self._pulled = self._vlm.version
+
+    def save(self, folder: Path) -> None:
+        with self._lock:
+            assert self._learner
+            self._learner.save(folder)
+            self._vlm.path.forget()
+
+    def rest(self) -> None:
+        with self._lock:
+            if not self._resting:
+                self._resting = True
+                self._move(torch.device("cpu"))
+                self._vlm.path.forget()
+                torch.cuda.empty_cache()
+
+    def close(self) -> None:
         pass
 
-    rest = close = pull
+
+@torch.no_grad()
+def _copy(source: Vlm, target: Vlm) -> None:
+    """No cached image features go stale: only a frozen tower's are kept."""
+    weights = source.trainable
+    for name, parameter in target.trainable.items():
+        parameter.copy_(weights[name])
+    target.version = source.version
 
 
-def make_team(vlm: Vlm, settings: LearnerSettings, cluster: ClusterSettings, seed: int, apart: bool) -> Team:
-    """With `apart`, the driver's model is sampled from during an update, so the update must not touch it."""
-    return Solo(vlm)
+def make_team(
+    vlm: Vlm,
+    settings: LearnerSettings,
+    cluster: ClusterSettings,
+    seed: int,
+    apart: bool,
+    model: ModelSettings | None = None,
+) -> Team:
+    """With `apart`, the driver's model is sampled from during an update, so the update must not touch it.
+
+    `model` is how the learner loads the model, where that differs from the driver's, as in its device.
+    """
+    model = model or vlm.settings
+    own = model.model_copy(update={"path": str(vlm.folder)})
+    return Solo(vlm, Vlm(own, seed) if apart or model != vlm.settings else None)
