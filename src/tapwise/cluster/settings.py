@@ -1,7 +1,19 @@
 """Which Ray cluster to use. Imports no Ray."""
 
+import re
+
+from pydantic import field_validator
+
 from tapwise.core.settings import Settings
 
 
 class ClusterSettings(Settings):
     address: str | None = None  # `local`, `auto` or `host:port`. With one, the devices run as Ray actors
+
+    @field_validator("address")
+    @classmethod
+    def _known_form(cls, address: str | None) -> str | None:
+        found = re.fullmatch(r"(?:[\w-]{1,63}(?:\.[\w-]{1,63})*|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", address or "")
+        if address not in (None, "local", "auto") and not (found and 0 < int(found[1]) < 65536):
+            raise ValueError(f'it must be "local", "auto" or the head node\'s HOST:PORT, not {address!r:.60}')
+        return address
