@@ -1,12 +1,19 @@
-"""Turns placed elements into pixels. Glyphs and shapes are cached masks, pasted in the wanted colour."""
+"""Turns placed elements into pixels. Glyphs and shapes are cached masks, pasted in the wanted colour.
 
+`draw` is the plain renderer, which `compose` is tested against.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from tapwise.sim.cache import bounded
 from tapwise.sim.layout import Element, Profile
+
+Box = tuple[int, int, int, int]
 
 ICONS = {
     "add": "\ue145",
@@ -34,6 +41,7 @@ ICONS = {
 }
 WHITE, INK, GREY, LINE, BAR = "#ffffff", "#1b1b1f", "#8a8a92", "#ececf1", "#f1f3f9"
 _TEXT_FONT, _ICON_FONT = "Roboto-Medium.ttf", "MaterialIcons-Regular.ttf"
+_DIMMED = [value * 3 // 5 for value in range(256)] * 3
 
 
 @cache
@@ -46,42 +54,74 @@ def text_font(size: int) -> ImageFont.FreeTypeFont:
     return _font(_TEXT_FONT, size)
 
 
-@lru_cache(2048)
-def _glyphs(text: str, name: str, size: int) -> Image.Image:
+class Mask:
+    """How much of a colour each pixel takes. Unlike an image, it can be part of a cache's key."""
+
+    def __init__(self, image: Image.Image) -> None:
+        self.image, (self.width, self.height) = image, image.size
+        self.bytes = 2 * (self.width * self.height + 500)  # with its trimmed copy
+
+    @cached_property
+    def trimmed(self) -> tuple[Box, Image.Image]:
+        """The part that is not blank, and where it lies."""
+        box = self.image.getbbox() or (0, 0, 0, 0)
+        return box, self.image.crop(box)
+
+
+@bounded(16 << 20, lambda mask, *_: mask.bytes)
+def _glyphs(text: str, name: str, size: int) -> Mask:
     font = _font(name, size)
     mask = Image.new("L", (max(1, round(font.getlength(text))), size // 4 * 2 + size + 2))
     ImageDraw.Draw(mask).text((0, mask.height // 2), text, 255, font, anchor="lm")
-    return mask
+    return Mask(mask)
 
 
-@lru_cache(128)
-def _rounded(width: int, height: int, radius: int) -> Image.Image:
+@bounded(16 << 20, lambda mask, *_: mask.bytes)
+def _rounded(width: int, height: int, radius: int) -> Mask:
     mask = Image.new("L", (width * 4, height * 4))
     ImageDraw.Draw(mask).rounded_rectangle((0, 0, width * 4 - 1, height * 4 - 1), radius * 4, 255)
-    return mask.reduce(4)
+    return Mask(mask.reduce(4))
 
 
-@lru_cache(4)
-def _wallpaper(size: tuple[int, int]) -> Image.Image:
+@bounded(48 << 20, lambda image, _: 4 * image.width * image.height)
+def wallpaper(size: tuple[int, int]) -> Image.Image:
     return ImageOps.colorize(Image.linear_gradient("L").resize(size), "#f6f8ff", "#c9d6fb")
 
 
-class _Canvas:
-    """One method for each kind of element."""
+def dimmed(image: Image.Image) -> Image.Image:
+    return image.point(_DIMMED)
+
+
+class Painter(ABC):
+    """One method for each kind of element, made of the four strokes that a renderer supplies."""
 
     def __init__(self, profile: Profile) -> None:
-        self.image = Image.new("RGB", (profile.width, profile.height), WHITE)
         self.p, self.em = profile, profile.font
         self.gutter = round(self.em * (16 / 7 if profile.columns == 2 else 3.6))  # where a row's label starts
 
-    def stamp(self, mask: Image.Image, x: int, y: int, color: str) -> None:
-        self.image.paste(color, (x - mask.width // 2, y - mask.height // 2), mask)
+    @abstractmethod
+    def blend(self, mask: Mask, left: int, top: int, color: str) -> None: ...
+
+    @abstractmethod
+    def fill(self, box: Box, color: str) -> None: ...
+
+    @abstractmethod
+    def backdrop(self) -> None: ...
+
+    @abstractmethod
+    def dim(self) -> None: ...
+
+    def paint(self, element: Element) -> None:
+        getattr(self, element.kind)(element)
+
+    def stamp(self, mask: Mask, x: int, y: int, color: str) -> None:
+        self.blend(mask, x - mask.width // 2, y - mask.height // 2, color)
 
     def label(self, text: str, x: int, y: int, color: str = INK, scale: float = 1, room: int = 0) -> int:
         """Centred on x, or starting at x and cut to `room`. Returns where it ends."""
         mask = _glyphs(" ".join(text[:80].splitlines()), _TEXT_FONT, round(self.em * scale))
         if 0 < room < mask.width:
-            mask = mask.crop((0, 0, room, mask.height))
+            mask = Mask(mask.image.crop((0, 0, room, mask.height)))
         self.stamp(mask, x + mask.width // 2 if room else x, y, color)
         return x + mask.width
 
@@ -92,7 +132,7 @@ class _Canvas:
         self.stamp(_rounded(round(width), round(height), round(height / 2 if radius is None else radius)), x, y, color)
 
     def wallpaper(self, e: Element) -> None:
-        self.image.paste(_wallpaper(self.image.size))
+        self.backdrop()
 
     def app(self, e: Element) -> None:
         x, side = e.centre[0], e.box[2] - e.box[0]
@@ -113,7 +153,7 @@ class _Canvas:
         )
 
     def bar(self, e: Element) -> None:
-        self.image.paste(BAR, e.box)
+        self.fill(e.box, BAR)
 
     def icon(self, e: Element) -> None:
         self.symbol(e.icon, *e.centre, INK, self.em * 1.25)
@@ -124,7 +164,7 @@ class _Canvas:
 
     def row(self, e: Element) -> None:
         y, em, width = e.centre[1], self.em, self.p.width
-        self.image.paste(LINE, (self.gutter, e.box[3] - max(1, em // 20), width, e.box[3]))
+        self.fill((self.gutter, e.box[3] - max(1, em // 20), width, e.box[3]), LINE)
         if e.icon:
             side = min(self.gutter * 0.72, em * 2.2)
             self.shape(self.gutter // 2, y, side, side, BAR)
@@ -149,10 +189,10 @@ class _Canvas:
             self.shape(end + border if e.text else self.gutter - border, y, border, em * 1.15, e.color, 0)
 
     def scrollbar(self, e: Element) -> None:
-        self.image.paste(GREY, e.box)
+        self.fill(e.box, GREY)
 
     def scrim(self, e: Element) -> None:
-        self.image = self.image.point(lambda value: value * 3 // 5)
+        self.dim()
 
     def dialog(self, e: Element) -> None:
         self.shape(*e.centre, e.box[2] - e.box[0], e.box[3] - e.box[1], WHITE, self.em)
@@ -166,8 +206,26 @@ class _Canvas:
         self.label(e.label, *e.centre, WHITE, 0.9)
 
 
+class _Canvas(Painter):
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        self.image = Image.new("RGB", (profile.width, profile.height), WHITE)
+
+    def blend(self, mask: Mask, left: int, top: int, color: str) -> None:
+        self.image.paste(color, (left, top), mask.image)
+
+    def fill(self, box: Box, color: str) -> None:
+        self.image.paste(color, box)
+
+    def backdrop(self) -> None:
+        self.image.paste(wallpaper(self.image.size))
+
+    def dim(self) -> None:
+        self.image = dimmed(self.image)
+
+
 def draw(profile: Profile, elements: Sequence[Element]) -> Image.Image:
     canvas = _Canvas(profile)
     for element in elements:
-        getattr(canvas, element.kind)(element)
+        canvas.paint(element)
     return canvas.image

@@ -49,7 +49,7 @@ class Element(NamedTuple):
     checked: bool | None = None
     text: str = ""  # a field's content
     focused: bool = False
-    clickable: bool = False
+    clickable: bool = False  # stays last, for `_placed`
 
     @property
     def centre(self) -> tuple[int, int]:
@@ -63,7 +63,7 @@ Placed = list[tuple[Element, Handler | None]]
 
 
 def _placed(element: Element, handler: Handler | None) -> tuple[Element, Handler | None]:
-    return element._replace(clickable=handler is not None), handler
+    return (element if handler is None else Element(*element[:-1], True)), handler
 
 
 def place_launcher(p: Profile, launcher: Launcher) -> Placed:

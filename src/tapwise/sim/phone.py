@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from tapwise.core import Action, Screenshot
 from tapwise.sim import layout
-from tapwise.sim.draw import draw
+from tapwise.sim.compose import screenshot_of
 from tapwise.sim.layout import Element, Profile
 from tapwise.sim.tree import dump
 from tapwise.sim.widgets import Button, Dialog, Handler, Launcher, Page
@@ -17,7 +17,6 @@ from tapwise.sim.widgets import Button, Dialog, Handler, Launcher, Page
 Builder = Callable[..., Page | Dialog]  # called with the phone and the arguments given to `Phone.push`
 
 _KEYS = {"back": "Back", "home": "Home", "enter": "Enter"}
-_KEEP_PIXELS = 200_000  # larger screenshots are drawn again when needed
 _screenshots: WeakValueDictionary[Any, Screenshot] = WeakValueDictionary()  # phones showing one screen share it
 
 
@@ -52,7 +51,7 @@ class Phone:
         self.views: list[View] = []
         self.toast = ""
         self._tapped = ""
-        self._placed = self._place()
+        self._refresh()
 
     # For apps.
 
@@ -77,15 +76,10 @@ class Phone:
 
     # For agents.
 
-    @property
-    def elements(self) -> tuple[Element, ...]:
-        return tuple(element for element, _ in self._placed)
-
     def screenshot(self) -> Screenshot:
         key = (self.profile, self.elements)
         if (shot := _screenshots.get(key)) is None:
-            small = self.profile.width * self.profile.height <= _KEEP_PIXELS
-            shot = _screenshots[key] = Screenshot(draw(*key) if small else partial(draw, *key))
+            shot = _screenshots[key] = screenshot_of(*key)
         return shot
 
     def tree(self) -> str:
@@ -109,7 +103,7 @@ class Phone:
             self._launch(app)
         elif action.name in ("system_button", "key"):
             self._press(action.button or _KEYS.get(text.removeprefix("keycode_")))
-        self._placed = self._place()
+        self._refresh()
 
     def _tap(self, x: float, y: float) -> None:
         for element, handler in reversed(self._placed):
@@ -148,6 +142,10 @@ class Phone:
 
     def _focus(self) -> None:
         self.views[-1].focused = True
+
+    def _refresh(self) -> None:
+        self._placed = self._place()
+        self.elements: tuple[Element, ...] = tuple([element for element, _ in self._placed])
 
     def _place(self) -> layout.Placed:
         if self.app is None:

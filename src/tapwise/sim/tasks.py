@@ -1,7 +1,7 @@
 """What a task is: changes that the phone's data must undergo, and a route that makes them."""
 
+import pickle
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -28,7 +28,7 @@ class Part:
     route: tuple[str | Write, ...]
 
     def applied(self, data: Data) -> Data:
-        data = deepcopy(data)
+        data = pickle.loads(pickle.dumps(data))  # a deep copy, many times faster than `deepcopy`
         for (*parents, key), value in self.changes.items():
             table: Any = data
             for parent in parents:
@@ -40,7 +40,14 @@ class Part:
         return data
 
     def done(self, data: Data) -> bool:
-        return self.applied(data) == data
+        return all(_at(data, path) == value for path, value in self.changes.items())
+
+
+def _at(table: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        if (table := table.get(key)) is None:
+            break
+    return table
 
 
 class Job:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tapwise.core.actions import Point
-from tapwise.sim.draw import draw
+from tapwise.sim.compose import compose
 from tapwise.sim.layout import Element, Profile
 
 _BOUNDS = re.compile(r'bounds="\[(\d+),(\d+)\]\[(\d+),(\d+)\]"(?=/?>)')
@@ -47,6 +47,6 @@ class Display:
 
 @lru_cache(256)
 def png(display: Display, elements: tuple[Element, ...]) -> bytes:
-    image = draw(display.profile, elements).resize(display.upright).rotate(90 * display.rotation, expand=True)
+    image = compose(display.profile, elements).resize(display.upright).rotate(90 * display.rotation, expand=True)
     image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
     return buffer.getvalue()
