@@ -6,11 +6,12 @@ import sys
 
 from tapwise.cli.commands import app
 from tapwise.core import InputError, TapwiseError
-from tapwise.core.progress import console
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from tapwise.core.progress import console
+
         console.print(self.format(record), style="yellow" if record.levelno > logging.INFO else None, soft_wrap=True)
 
 

@@ -1,15 +1,15 @@
 """The `doctor` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 from typer import Argument, Option
 
 from tapwise.cli.options import Sets, overrides_of
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 app = typer.Typer()
 
@@ -28,6 +28,8 @@ def doctor(
     as_json: Annotated[bool, Option("--json", help="Print the diagnosis as JSON.")] = False,
 ) -> None:
     """Check the set-up, and say what this machine can and cannot run."""
+    from rich.console import Console
+
     from tapwise.training.doctor import diagnose
 
     diagnosis = diagnose(recipe, overrides_of(sets), policies or (), adb_port, out)
@@ -40,7 +42,10 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _show(console: Console, diagnosis: dict[str, Any]) -> None:
+def _show(console: "Console", diagnosis: dict[str, Any]) -> None:
+    from rich.table import Column, Table
+    from rich.text import Text
+
     table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), Column(overflow="fold"), padding=(0, 2))
     for check in diagnosis["checks"]:
         fix = f"\nFix: {check['fix']}" if check["fix"] and check["status"] != "note" else ""

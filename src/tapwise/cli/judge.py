@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 from typer import Argument, Option
 
 from tapwise.cli.options import Out, tables_of
@@ -62,6 +60,9 @@ def _rate(row: dict[str, Any], key: str) -> list[str]:
 
 
 def _show(summary: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
     rows = summary["judges"] + ([summary | {"name": "the vote"}] if len(summary["judges"]) > 1 else [])
     scores = Table("judge", "success", "95% interval", "episodes", "no verdict")
     columns = "judge", "accuracy", "95% interval", "episodes", "false\nsuccesses", "false\nfailures"
@@ -85,6 +86,9 @@ def judge_export(
     swipes: Swipes = "finger",
 ) -> None:
     """Write labelled traces, and a recipe that fine-tunes a judge on them."""
+    from rich.console import Console
+    from rich.table import Table
+
     from tapwise.evaluation.judge.export import RECIPE, export_traces
 
     summary = export_traces(runs, out, labels.lower(), image_root, swipes.lower())

@@ -10,7 +10,6 @@ from typer import Option
 
 from tapwise.cli.options import overrides_of
 from tapwise.core import ConfigError
-from tapwise.core.progress import console
 
 app = typer.Typer()
 
@@ -30,6 +29,7 @@ def sim(
     ] = None,
 ) -> None:
     """Serve simulated phones to any adb client, until Ctrl-C."""
+    from tapwise.core.progress import console
     from tapwise.core.settings import suggest
     from tapwise.sim.adb import AdbServer, Faults
 

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from rich.console import Console
-from rich.table import Table
 from typer import Option
 
 from tapwise.cli.options import (
@@ -78,6 +76,9 @@ def sop(
 
 
 def _show(summary: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
     names = {"pg": "PG", "tsr": "TSR", "score": "Score"}
     scores, actions = Table("measure", "value", "95% interval", "out of"), Table("action", "steps", "type", "exact")
     for key, interval in summary["intervals"].items():

@@ -3,9 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 _MEASURES = {"success": "success", "sub_sr": "Sub-SR", "rrr": "RRR", "ror": "ROR"}
 _LOSSES = {"server_errors": "server errors", "no_verdict": "no verdict"}
 
@@ -44,6 +41,9 @@ def _cells(row: dict[str, Any], losses: list[str]) -> dict[str, Any]:
 
 
 def _print(rows: Sequence[Mapping[str, Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
     if rows:
         table = Table(*rows[0], collapse_padding=len(rows[0]) > 6)
         for row in rows:
