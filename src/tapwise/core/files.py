@@ -1,16 +1,20 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that neither a crash nor a full disk can leave half done."""
 
+import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from tapwise.core.errors import InputError
+from tapwise.core.errors import InputError, LearnerLostError, TapwiseError
 
 PARTIAL, _LOCK = ".partial", ".lock"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_QUOTED_ERRNO = re.compile(r"(?:\(os error |Os \{ code: |\[Errno )(\d+)")
 
 
 def remove(path: Path) -> None:
@@ -20,19 +24,76 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _system_error(error: Exception) -> OSError | None:
+    """safetensors, tokenizers and other processes give the system's error number only in their message."""
+    if isinstance(error, OSError) and error.errno:
+        return error
+    if isinstance(error, TapwiseError) and not isinstance(error, LearnerLostError):
+        return None  # a device's or a server's disk is not ours
+    number = int(found[1]) if (found := _QUOTED_ERRNO.search(str(error))) else 0
+    return OSError(number, os.strerror(number)) if number in _NO_ROOM else None
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    """A write that finds no room becomes an OSError that names its file."""
+    try:
+        yield
+    except Exception as error:
+        if (cause := _system_error(error)) and cause.errno in _NO_ROOM and not cause.filename:
+            raise OSError(cause.errno, cause.strerror, str(path)) from error
+        raise
+
+
+@contextmanager
+def resumable(folder: Path) -> Iterator[None]:
+    """Around work in `folder` that a rerun takes up: a write that finds no room becomes an error that says so."""
+    try:
+        yield
+    except Exception as error:
+        if not (cause := _system_error(error)) or cause.errno not in _NO_ROOM:
+            raise
+        path = str(cause.filename or folder).replace(PARTIAL, "")
+        advice = "Once there is room, the same command resumes"
+        raise TapwiseError(f"cannot write {path}: {cause.strerror}. {advice}") from error
+
+
+def sync(path: Path) -> None:
+    """A network disk may report only now that it was full."""
+    with _writing(path), path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[BinaryIO]:
+    """If a write fails, the file is cut back to what it held, so that no later line follows half of one."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with _writing(path), path.open("ab") as file:
+            yield file
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
 @contextmanager
 def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yields a name to write a file or folder under. It becomes `path` once the block ends well."""
+    """Yields a name to write a file or folder under. It becomes `path` if the block ends well, or is removed."""
     partial = path.with_name(path.name + PARTIAL)
     remove(partial)
-    yield partial
-    for file in [partial, *partial.rglob("*")] if durable else []:
-        if file.is_file():
-            with file.open("r+b") as handle:
-                os.fsync(handle.fileno())
-    if path.is_dir():
-        remove(path)
-    partial.replace(path)
+    try:
+        with _writing(path):
+            yield partial
+        for file in filter(Path.is_file, [partial, *partial.rglob("*")] if durable else []):
+            sync(file)
+        if path.is_dir():
+            remove(path)
+        partial.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            remove(partial)
+        raise
 
 
 @contextmanager

@@ -1,20 +1,33 @@
 """Writes episodes in UI-S1's trajectory format, plus our own fields."""
 
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tapwise.core import Episode, Reply, Screenshot, Step
-from tapwise.core.files import atomic
+from tapwise.core.files import appending, atomic
 
 FORMAT_VERSION = 1
+SCREENSHOTS = "screenshots"
+_PNG_END = b"IEND\xaeB`\x82"
+
+
+def _is_whole(path: Path) -> bool:
+    """Screenshots are too many to sync, so a power cut or a full network disk can leave one cut short."""
+    try:
+        with path.open("rb") as file:
+            file.seek(-len(_PNG_END), os.SEEK_END)
+            return file.read() == _PNG_END
+    except OSError:
+        return False
 
 
 def store_screenshot(folder: Path, screenshot: Screenshot) -> str:
     """Save it under the folder unless it is there already, and return its relative path."""
-    name = f"screenshots/{screenshot.digest}.png"
-    if not (path := folder / name).exists():
+    name = f"{SCREENSHOTS}/{screenshot.digest}.png"
+    if not _is_whole(path := folder / name):
         path.parent.mkdir(exist_ok=True)
         with atomic(path, durable=False) as partial:
             partial.write_bytes(screenshot.png())
@@ -23,7 +36,7 @@ def store_screenshot(folder: Path, screenshot: Screenshot) -> str:
 
 def append_episodes(path: Path, episodes: Iterable[Episode], **fields: Any) -> None:
     """Screenshots go beside the file, each stored once. `fields` are added to every line."""
-    with path.open("a", encoding="utf-8", newline="\n") as file:
+    with appending(path) as file:
         for episode in episodes:
             row = {
                 "format_version": FORMAT_VERSION,
@@ -38,7 +51,7 @@ def append_episodes(path: Path, episodes: Iterable[Episode], **fields: Any) -> N
                 **fields,
                 "steps": [_step(path.parent, step) for step in episode.steps],
             }
-            file.write(json.dumps(row) + "\n")
+            file.write(json.dumps(row).encode() + b"\n")
 
 
 def _step(folder: Path, step: Step) -> dict[str, Any]:

@@ -2,13 +2,13 @@
 
 import json
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tapwise.core import ConfigError, DataError, Episode
-from tapwise.core.files import atomic, claimed, write_json
+from tapwise.core.files import atomic, claimed, resumable, write_json
 from tapwise.core.settings import flatten
 from tapwise.data.writing import append_episodes
 
@@ -35,9 +35,11 @@ class Results(Generic[T]):
         self._offsets: dict[int, int] = {}
         self._size = self._lines = 0
 
-    def locked(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         refusal = ConfigError(f"{self.out} is not an empty folder, nor an evaluation to resume; choose another")
-        return claimed(self.out, _SETTINGS, refusal, _is_ours)
+        with resumable(self.out), claimed(self.out, _SETTINGS, refusal, _is_ours):
+            yield
 
     def left(self, count: int) -> list[int]:
         """The episodes with no score. Those that were lost before come last, so that they cannot block the rest."""

@@ -2,12 +2,16 @@
 
 import json
 import math
+import os
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tapwise.core.files import remove
+from tapwise.core.files import appending, remove
 from tapwise.training.run_folder import FORMAT_VERSION, METRICS
 
 
@@ -16,27 +20,38 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in file]
 
 
+def _event(row: dict[str, Any]) -> Event:
+    event = Event(wall_time=time.time(), step=row["update"])
+    for name, value in row.items():
+        if name not in ("format_version", "stage", "update") and value is not None:
+            event.summary.value.add(tag=f"{row['stage']}/{name}", simple_value=value)
+    return event
+
+
 class MetricsLog:
-    """TensorBoard's files are rebuilt at each start, so they never show updates that a crash undid."""
+    """TensorBoard's file is rebuilt at each start, so it never shows updates that a crash undid.
+
+    SummaryWriter is not used: it writes in a thread, where a full disk prints a traceback and can block the caller.
+    """
 
     def __init__(self, out: Path) -> None:
-        self._path = out / METRICS
-        remove(out / "tensorboard")
-        self._board = SummaryWriter(out / "tensorboard", flush_secs=10)
-        for row in read_metrics(out):
-            self._plot(row)
+        self._path, board = out / METRICS, out / "tensorboard"
+        remove(board)
+        board.mkdir()
+        self._events = board / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}"
+        self._plot([Event(wall_time=time.time(), file_version="brain.Event:2"), *map(_event, read_metrics(out))])
 
     def write(self, stage: str, update: int, metrics: dict[str, float]) -> None:
         row = {"format_version": FORMAT_VERSION, "stage": stage, "update": update}
         row |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self._path.open("a") as file:
-            file.write(json.dumps(row) + "\n")
-        self._plot(row)
+        with appending(self._path) as file:
+            file.write(json.dumps(row).encode() + b"\n")
+        self._plot([_event(row)])
 
-    def _plot(self, row: dict[str, Any]) -> None:
-        for name, value in row.items():
-            if name not in ("format_version", "stage", "update") and value is not None:
-                self._board.add_scalar(f"{row['stage']}/{name}", value, row["update"])
+    def _plot(self, events: Iterable[Event]) -> None:
+        with appending(self._events) as file:
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
 
     def close(self) -> None:
-        self._board.close()
+        """Nothing is held open between updates."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tapwise.cluster.settings import ClusterSettings
 from tapwise.core import ConfigError
@@ -35,6 +35,7 @@ class Recipe(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     stages: list[Literal["sft", "reason", "semi-online", "rl"]] = Field(default=["sft", "reason", "rl"], min_length=1)
     keep_checkpoints: int = Field(default=3, ge=2)  # the latest ones, besides each stage's best
+    keep_episodes: int | Literal["all"] = 100_000  # the newest training episodes
     model: ModelSettings = ModelSettings()
     dialect: DialectSettings = DialectSettings()  # keys left out keep the values that the model records
     env: EnvSettings = EnvSettings()
@@ -49,6 +50,13 @@ class Recipe(Settings):
     cluster: ClusterSettings = ClusterSettings()
     learner: LearnerSettings = LearnerSettings()
     rollout: RolloutSettings = RolloutSettings()
+
+    @field_validator("keep_episodes", mode="before")
+    @classmethod
+    def _count_or_all(cls, value: Any) -> Any:
+        if value != "all" and not (type(value) is int and value > 0):
+            raise ValueError(f'must be at least 1, or "all", not {value!r}')
+        return value
 
     @model_validator(mode="before")
     @classmethod

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
 from tapwise.core import Episode
+from tapwise.core.files import atomic
 from tapwise.data import read_episodes
 from tapwise.sim.draw import text_font
 from tapwise.training.metrics import read_metrics
@@ -18,7 +19,8 @@ _BLUE, _GREEN, _RED = "#3f5fd0", "#2e8b4f", "#d03f3f"
 
 
 def draw_report(out: Path, results: list[dict[str, Any]]) -> None:
-    _curve(results, read_metrics(out)).savefig(out / CURVE, dpi=110)
+    with atomic(out / CURVE) as partial:
+        _curve(results, read_metrics(out)).savefig(partial, format="png", dpi=110)
     if not results[-1]["episodes"]:
         return
     episodes, count = read_episodes(out / EVALUATION), results[-1]["episodes"] + results[-1]["env_errors"]
@@ -32,7 +34,8 @@ def draw_report(out: Path, results: list[dict[str, Any]]) -> None:
         names = [f"before {results[-1]['name']}", f"after {results[-1]['name']}"]
         frames = [_frame(pair, names, i) for i in range(max(len(episode.steps) for episode in pair) + 1)]
         durations = [900] * (len(frames) - 1) + [2500]
-        frames[0].save(out / GIF, save_all=True, append_images=frames[1:], duration=durations, loop=0)
+        with atomic(out / GIF) as partial:
+            frames[0].save(partial, "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0)
 
 
 def _curve(results: list[dict[str, Any]], rows: list[dict[str, Any]]) -> Figure:
