@@ -42,7 +42,7 @@ class _Image(Body):
 
 class _Message(Body):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] = Field(union_mode="left_to_right")
+    content: str | Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], Field(max_length=1024)]
     annotations: list[Any] = Field(default_factory=list)  # of a reply that is sent back as history
 
     @property

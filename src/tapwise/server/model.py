@@ -22,7 +22,7 @@ MAX_ADAPTERS = 16
 class ServedModel:
     def __init__(self, vlm: Vlm, name: str) -> None:
         self.vlm, self.name, self.path = vlm, name, vlm.settings.path
-        self.version = "default"
+        self.version, self._label_used = "default", True
         self.adapters: dict[str, Adapter] = {}  # replaced and never changed, since the event loop reads it
         self._cached_for: Adapter | None = None
         self._offloaded = self._discarded = False
@@ -70,6 +70,7 @@ class ServedModel:
         job.version = self.version
         if not self._wanted(job):
             return None
+        self._label_used = True
         try:
             prompt = job.encode()
             if len(prompt) > (limit := self.vlm.settings.max_prompt_tokens):
@@ -82,16 +83,18 @@ class ServedModel:
         return prompt
 
     def label(self, version: str) -> None:
-        self.version = version
+        self.version, self._label_used = version, False
 
     def reload(self, path: str, version: str | None) -> None:
-        """New weights never keep the label of the old ones."""
+        """A label may be set before its weights come, but one that has named replies never passes to new weights."""
         self._need_weights()
         tensors = read_weights(path, self.vlm.model)
         self._discarded = True  # stays so if the device fails part of the way through
         self.vlm.model.load_state_dict(tensors, strict=False)
         self.vlm.path.forget()
-        self.path, self.version, self._discarded = path, "unlabelled" if version is None else version, False
+        self.path, self._discarded = path, False
+        if version or self._label_used:
+            self.label(version or "unlabelled")
 
     def load_adapter(self, name: str, path: str, replace: bool) -> None:
         self._need_weights()

@@ -32,7 +32,7 @@ class _Params(Sampling):
 
 class _Generate(Body):
     input_ids: list[int] = Field(min_length=1, fail_fast=True)
-    image_data: str | list[str] = Field(default_factory=list)
+    image_data: str | Annotated[list[str], Field(fail_fast=True)] = Field(default_factory=list)
     sampling_params: _Params = _Params()
     return_logprob: bool = False
     top_logprobs_num: Top = 0
