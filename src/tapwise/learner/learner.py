@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from tapwise.core.types import Sample
 from tapwise.learner.critic import Critic
 from tapwise.learner.losses import clipped_policy_loss, kl_estimate
+from tapwise.learner.state import read_state, write_state
 from tapwise.models.encoder import Encoded
 from tapwise.models.vlm import Vlm
 
-_STATE, _CRITIC = "learner.safetensors", "critic"
+_CRITIC = "critic"
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,17 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class _MicroBatch:
+class MicroBatch:
     samples: list[Sample]
     sequences: list[Encoded]
+    padding: bool = False  # it has no weight, and only keeps a rank in step with the others
 
 
 class Learner:
-    def __init__(self, vlm: Vlm, objective: Objective) -> None:
-        self._vlm, self._objective, self._parameters = vlm, objective, vlm.trainable
+    _rank, _world = 0, 1
+
+    def __init__(self, vlm: Vlm, objective: Objective, parameters: dict[str, nn.Parameter] | None = None) -> None:
+        self._vlm, self._objective, self._parameters = vlm, objective, parameters or vlm.trainable
         self._optimizer = torch.optim.AdamW(self._parameters.values(), weight_decay=objective.weight_decay, fused=True)
         self._reference = {name: p.detach().clone() for name, p in self._parameters.items()} if objective.kl else {}
         if critic := objective.critic:
@@ -50,7 +53,7 @@ class Learner:
     def update(self, samples: Sequence[Sample], lr: float) -> dict[str, float]:
         """If the gradient is not finite, nothing changes and `skipped` is 1."""
         metrics = self.backward(samples)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._objective.grad_clip).item()
+        norm = self._clip()
         if math.isfinite(norm):
             self._optimizer.param_groups[0]["lr"] = lr
             self._optimizer.step()
@@ -60,13 +63,7 @@ class Learner:
 
     def backward(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Add the samples' gradient to the parameters. The result does not depend on the micro-batch size."""
-        vlm = self._vlm
-        prompts = {prompt: vlm.encoder.encode(prompt) for prompt in dict.fromkeys(s.prompt for s in samples)}
-        sequences = [prompts[sample.prompt].extended(sample.tokens[:-1]) for sample in samples]
-        batches = [
-            _MicroBatch([samples[i] for i in rows], [sequences[i] for i in rows])
-            for rows in vlm.path.split(sequences, vlm.settings.micro_batch_tokens)
-        ]
+        batches = self._batches(samples)
         with torch.no_grad(), self._reference_weights():
             references = [self._score(batch)[0] if self._reference else None for batch in batches]
         sums: dict[str, float] = defaultdict(float)
@@ -78,13 +75,30 @@ class Learner:
                 measures["value_loss"] = (weights * (critic(states) - targets).square()).sum()
                 loss = loss + critic.loss_weight * measures["value_loss"]
             loss.backward()
-            for name, value in (measures | {"loss": loss}).items():
+            for name, value in () if batch.padding else (measures | {"loss": loss}).items():
                 sums[name] += value.item()
-        tokens, fresh = sum(len(sample.tokens) for sample in samples), sums.pop("fresh", 0)
+        sums = self._total(sums | {"tokens": sum(len(sample.tokens) for sample in samples)})
+        tokens, fresh = sums.pop("tokens"), sums.pop("fresh", 0)
         counts = {"loss": 1, "value_loss": 1, "kl": tokens, "clipped": tokens, "logprob_gap": max(fresh, 1)}
         return {name: total / counts[name] for name, total in sums.items()} | {"reply_tokens": tokens}
 
-    def _score(self, batch: _MicroBatch) -> tuple[Tensor, Tensor]:
+    def _batches(self, samples: Sequence[Sample]) -> list[MicroBatch]:
+        vlm = self._vlm
+        prompts = {prompt: vlm.encoder.encode(prompt) for prompt in dict.fromkeys(s.prompt for s in samples)}
+        sequences = [prompts[sample.prompt].extended(sample.tokens[:-1]) for sample in samples]
+        return [
+            MicroBatch([samples[i] for i in rows], [sequences[i] for i in rows])
+            for rows in vlm.path.split(sequences, vlm.settings.micro_batch_tokens)
+        ]
+
+    def _total(self, sums: dict[str, float]) -> dict[str, float]:
+        """Over all ranks."""
+        return sums
+
+    def _clip(self) -> float:
+        return torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._objective.grad_clip).item()
+
+    def _score(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         return self._vlm.score(batch.sequences, [s.tokens for s in batch.samples], self._objective.temperature)
 
     def _loss(
@@ -134,12 +148,15 @@ class Learner:
             if name.startswith(_CRITIC):
                 tensors[f"value/{name}"] = parameter.detach()
             tensors |= {f"{kind}/{name}": tensor for kind, tensor in self._optimizer.state.get(parameter, {}).items()}
-        save_file(tensors, folder / _STATE)
+        write_state(tensors, folder, self._rank, self._world)
 
     def restore(self, folder: Path) -> None:
-        for key, tensor in load_file(folder / _STATE).items():
+        def is_whole(key: str) -> bool:
+            return key.startswith("step/") or f"/{_CRITIC}." in key
+
+        for key, tensor in read_state(folder, self._rank, self._world, is_whole):
             kind, name = key.split("/")
-            tensor = tensor.to(self._vlm.device, copy=True)
+            tensor = tensor.to(self._parameters[name].device)
             if kind == "reference":
                 self._reference[name] = tensor
             elif kind == "value":

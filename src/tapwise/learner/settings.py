@@ -6,9 +6,14 @@ from pydantic import Field
 
 from tapwise.core.settings import Settings
 
+START_SECONDS = 300  # the least that a rank may stay silent while it starts, since loading torch stalls its threads
+POLL_SECONDS = 0.2
+
 
 class LearnerSettings(Settings):
     processes: int = Field(default=1, ge=1)  # more than one: FSDP2 on Ray. Under torchrun, its world size counts
+    cpu_offload: bool = False  # weights, gradients and the optimiser wait in host memory
+    timeout: float = Field(default=300, ge=1)  # seconds of silence after which a rank is lost
 
 
 def under_torchrun() -> bool:

@@ -14,13 +14,16 @@ from tapwise.core.types import Prompt, Sample
 from tapwise.learner.critic import Critic
 from tapwise.learner.learner import Learner, Objective
 from tapwise.learner.memory import rehearse
-from tapwise.learner.settings import LearnerSettings
+from tapwise.learner.settings import LearnerSettings, under_torchrun, world_size
 from tapwise.models.settings import ModelSettings
 from tapwise.models.vlm import Vlm
 
 
 class Team(Protocol):
     """It trains the driver's model, or a copy of its own. Any method may raise `LearnerLostError`."""
+
+    def runtime(self) -> dict[str, str]:
+        """The device, precision and path that it trains with."""
 
     def rehearse(self, prompt: Prompt, reference: bool) -> int:
         """Meet the worst case of memory, and return that micro-batch's tokens."""
@@ -66,6 +69,9 @@ class Solo:
         self._vlm.model.to(device)
         if self._learner:
             self._learner.move(device)
+
+    def runtime(self) -> dict[str, str]:
+        return self._vlm.runtime()
 
     def rehearse(self, prompt: Prompt, reference: bool) -> int:
         with self._awake():
@@ -141,4 +147,18 @@ def make_team(
     """
     model = model or vlm.settings
     own = model.model_copy(update={"path": str(vlm.folder)})
-    return Solo(vlm, Vlm(own, seed) if apart or model != vlm.settings else None)
+    if (world := world_size(settings)) == 1 and not settings.cpu_offload:
+        return Solo(vlm, Vlm(own, seed) if apart or model != vlm.settings else None)
+
+    # Imported here, so that one process needs neither Ray nor torch.distributed.
+    from tapwise.learner.actors import Actors
+    from tapwise.learner.driver import Ranks, Sharded
+    from tapwise.learner.torchrun import followers
+
+    ranks: Ranks
+    if under_torchrun():
+        cuda = model.device != "cpu" and (model.device != "auto" or torch.cuda.is_available())
+        ranks = followers(cuda, settings.timeout)
+    else:
+        ranks = Actors(settings, cluster, model.device, threads=max(1, torch.get_num_threads() // world))
+    return Sharded(vlm, ranks, own, seed, settings.cpu_offload)

@@ -2,7 +2,11 @@
 
 import hashlib
 import json
+import os
+import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +89,17 @@ def read_adapter(adapted: Any, folder: Path, base_digest: str) -> None:
             f"{folder / ADAPTER_WEIGHTS} does not fit the model: {len(odd)} tensors differ, such as {odd[0]}"
         )
     set_peft_model_state_dict(adapted, weights)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """safetensors reports a full disk as an error of its own."""
+    try:
+        yield
+    except SafetensorError as error:
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
+        raise
 
 
 def copy_companions(source: Path, target: Path) -> None:

@@ -20,6 +20,11 @@ def _in_order(sequences: Sequence[Encoded]) -> Iterator[tuple[int, int]]:
         previous = keys
 
 
+def size(sequences: Sequence[Encoded]) -> int:
+    """How many tokens their tree holds."""
+    return sum(len(sequences[i]) - shared for i, shared in _in_order(sequences))
+
+
 def split(sequences: Sequence[Encoded], budget: int) -> list[list[int]]:
     """Indices in batches whose trees hold at most `budget` tokens. A longer sequence is a batch with its duplicates."""
     batches: list[list[int]] = []

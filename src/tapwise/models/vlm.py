@@ -32,7 +32,8 @@ def _device(name: str) -> torch.device:
 class Vlm:
     """Dropout is always off, so the sampler and the learner compute the same function."""
 
-    def __init__(self, settings: ModelSettings, seed: int = 0) -> None:
+    def __init__(self, settings: ModelSettings, seed: int = 0, placed: bool = True) -> None:
+        """Unless `placed`, the weights stay on the CPU, to be sharded from there."""
         self.settings, self.device = settings, _device(settings.device)
         self.folder = folders.find(settings.path)
         self.model, self.digest = folders.read(self.folder), folders.weights_digest(self.folder)
@@ -41,7 +42,7 @@ class Vlm:
         has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_bf16)
         self._adapted = self._choose_trainable(seed)
-        self.model.to(self.device).eval()
+        self.model.to(self.device if placed else "cpu").eval()
         if settings.activation_checkpointing:
             self._checkpoint_activations()
         reason = obstacle(self.model.config)
@@ -124,11 +125,12 @@ class Vlm:
 
     def save(self, folder: Path) -> None:
         """Write a folder that `Vlm` can load. Under LoRA it holds the adapter and names the base model."""
-        if self._adapted:
-            self._adapted.save_pretrained(folder, save_embedding_layers=False)
-            (folder / folders.BASE_DIGEST).write_text(self.digest)
-        else:
-            self.model.save_pretrained(folder)
+        with folders.writing(folder):
+            if self._adapted:
+                self._adapted.save_pretrained(folder, save_embedding_layers=False)
+                (folder / folders.BASE_DIGEST).write_text(self.digest)
+            else:
+                self.model.save_pretrained(folder)
         folders.copy_companions(self.folder, folder)
         if self.settings.tile_pixels:
             (folder / "preprocessor_config.json").unlink(missing_ok=True)

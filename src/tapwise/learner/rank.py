@@ -1,0 +1,129 @@
+"""What a learner process does for the driver, whichever launcher started it."""
+
+import pickle
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tapwise.core import ConfigError, TapwiseError
+from tapwise.core.errors import LearnerLostError
+from tapwise.learner.critic import Critic
+from tapwise.learner.learner import Objective
+from tapwise.learner.memory import rehearse
+from tapwise.learner.parcels import Parcel, Receiver
+from tapwise.learner.sharded import ShardedLearner, local_weights, place_unsharded, shard
+from tapwise.models.settings import ModelSettings
+from tapwise.models.vlm import Vlm
+
+
+def join(store: dist.Store, rank: int, world: int, cuda: bool) -> None:
+    """Counts and metrics go over gloo even where the weights go over NCCL."""
+    dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", store=store, rank=rank, world_size=world)
+
+
+def portable(error: Exception, rank: int) -> Exception:
+    """A rank's error as the driver should raise it. A broken collective means that some other rank is gone."""
+    if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error)):
+        return LearnerLostError(f"learner rank {rank} lost touch with another: {str(error).splitlines()[0]}")
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = TapwiseError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"on learner rank {rank}:\n{''.join(traceback.format_tb(error.__traceback__))}")
+    return copy
+
+
+class Rank:
+    """`Sharded` calls its methods by name, through `run`."""
+
+    def __init__(self, gpu: int) -> None:
+        self._gpu, self._resting = gpu, False
+        self._current: ShardedLearner | None = None
+
+    def run(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """Calls may come on different threads, and each thread has a current GPU of its own."""
+        if self._gpu < torch.cuda.device_count() and torch.cuda.is_initialized():
+            torch.cuda.set_device(self._gpu)
+        call: Callable[..., Any] = getattr(self, method)
+        if self._resting and method in ("rehearse", "begin", "update", "values"):
+            self._move(self._vlm.device)
+            self._resting = False
+        return call(*arguments)
+
+    def load(self, model: ModelSettings, seed: int, digest: str, offload: bool) -> dict[str, str]:
+        """`model.device` is `cpu` or `cuda`."""
+        if model.device == "cuda":
+            if self._gpu >= (count := torch.cuda.device_count()):
+                raise ConfigError(f"learner rank {dist.get_rank()} needs GPU {self._gpu}, but torch sees {count} there")
+            torch.cuda.set_device(self._gpu)
+            model = model.model_copy(update={"device": f"cuda:{self._gpu}"})
+        self._vlm, self._offload, self._receiver = Vlm(model, seed, placed=False), offload, Receiver()
+        if self._vlm.digest != digest:
+            raise ConfigError(f"learner rank {dist.get_rank()} finds other weights in {model.path} than the driver")
+        shard(self._vlm, offload)
+        return self._vlm.runtime()
+
+    def unload(self) -> None:
+        self._current, self._resting = None, False
+        del self._vlm
+
+    @property
+    def _learner(self) -> ShardedLearner:
+        assert self._current
+        return self._current
+
+    def rehearse(self, parcel: Parcel, reference: bool) -> int:
+        return rehearse(self._vlm, self._receiver.unpack(parcel)[0].prompt, reference)
+
+    def put(self, weights: dict[str, np.ndarray]) -> None:
+        own = local_weights(self._vlm)
+        for name, rows in weights.items():
+            own[name].copy_(torch.tensor(rows))
+
+    def get(self, names: list[str]) -> dict[str, np.ndarray]:
+        own = local_weights(self._vlm)
+        return {name: own[name].cpu().numpy() for name in names}
+
+    def begin(self, objective: Objective, critic: tuple[float, float] | None, version: int, state: Path | None) -> None:
+        self._current, self._vlm.version = None, version  # two optimisers may not fit
+        self._vlm.path.forget()
+        objective = replace(objective, critic=Critic(self._vlm, *critic) if critic else None)
+        self._current = ShardedLearner(self._vlm, objective)
+        if state:
+            self._current.restore(state)
+
+    def update(self, parcel: Parcel, lr: float) -> dict[str, float]:
+        return self._learner.update(self._receiver.unpack(parcel), lr)
+
+    def values(self, parcel: Parcel) -> list[float]:
+        return self._learner.values([sample.prompt for sample in self._receiver.unpack(parcel)])
+
+    def save(self, folder: Path) -> OSError | None:
+        """The error is returned, since a failed write leaves the ranks in step and able to go on."""
+        self._vlm.path.forget()
+        try:
+            self._learner.save(folder)
+        except OSError as error:
+            return error
+        return None
+
+    def rest(self) -> None:
+        if not self._resting:
+            self._resting = True
+            self._move(torch.device("cpu"))
+            self._vlm.path.forget()
+            torch.cuda.empty_cache()
+
+    def _move(self, device: torch.device) -> None:
+        if self._offload:
+            place_unsharded(self._vlm, device)
+            return
+        self._vlm.path.to(device)
+        if self._current:
+            self._current.move(device)

@@ -1,0 +1,134 @@
+"""One rank's part of a model under FSDP2, and of its update."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from tapwise.core.types import Message, Prompt, Sample
+from tapwise.learner.learner import Learner, MicroBatch, Objective
+from tapwise.models.vlm import Vlm
+
+
+def shard(vlm: Vlm, offload: bool) -> None:
+    """Shard a model that lies on the CPU, a layer at a time, so that no GPU ever holds all of it.
+
+    A rank calls the tower and the head as often as its own samples need, so neither can be a unit with collectives of
+    its own. They belong to the root, with the embeddings, which may be tied to the head.
+    """
+    options: dict[str, Any] = {
+        "mesh": DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), vlm.device.type),
+        # Inputs are left to autocast, so that rotary angles and masks are as in the sampler.
+        "mp_policy": MixedPrecisionPolicy(torch.bfloat16 if vlm.bf16 else None, torch.float32, None, False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=vlm.device.type == "cuda") if offload else OffloadPolicy(),
+    }
+    units: list[Any] = [fully_shard(layer, **options) for layer in vlm.model.get_decoder().layers]
+    frozen = set() if vlm.settings.train_vision else set(tower(vlm).values())
+    units.append(fully_shard(vlm.path, ignored_params=frozen, **options))
+    for unit in units:  # a sample's weight is already its part of the whole update
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+    units[-1].set_reduce_scatter_unused_params(True, recurse=False)  # the tower's, on a rank with no image
+    if vlm.settings.train_vision and vlm.settings.lora_rank:
+        # Otherwise the first layer's input has a gradient only where there is an image, and ranks reduce out of step.
+        vlm.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
+    place_unsharded(vlm, vlm.device)
+
+
+def tower(vlm: Vlm) -> dict[str, nn.Parameter]:
+    language = {*vlm.model.get_decoder().parameters(), *vlm.model.lm_head.parameters()}
+    return {name: parameter for name, parameter in vlm.model.named_parameters() if parameter not in language}
+
+
+def place_unsharded(vlm: Vlm, device: torch.device) -> None:
+    for tensor in (*vlm.model.parameters(), *vlm.model.buffers()):
+        if not isinstance(tensor, DTensor):
+            tensor.data = tensor.to(device)
+
+
+def local_weights(vlm: Vlm) -> dict[str, Tensor]:
+    """This rank's rows of the trainable weights, not copied."""
+    root: Any = vlm.path
+    root.reshard()  # a forward pass with no backward pass leaves the root gathered
+    weights: dict[str, Any] = vlm.trainable
+    return {name: parameter.detach().to_local() for name, parameter in weights.items()}
+
+
+class ShardedLearner(Learner):
+    """Its optimiser sees this rank's rows as plain tensors. All ranks must make the same calls, in the same order."""
+
+    def __init__(self, vlm: Vlm, objective: Objective) -> None:
+        super().__init__(vlm, objective, {name: nn.Parameter(rows) for name, rows in local_weights(vlm).items()})
+        self._rank, self._world, self._tower = dist.get_rank(), dist.get_world_size(), set(tower(vlm))
+        self._critic = list(objective.critic.parameters()) if objective.critic else []
+        filler = Sample((Message("user", ("?",)),), (vlm.encoder.end_id,), 0.0, value_target=0.0)
+        self._padding = MicroBatch([filler], [vlm.encoder.encode(filler.prompt)], padding=True)
+        self._saw_image = False
+
+    def _batches(self, samples: Sequence[Sample]) -> list[MicroBatch]:
+        batches = super()._batches(samples)
+        has_image = any(sequence.images for batch in batches for sequence in batch.sequences)
+        most = torch.tensor([len(batches), has_image])
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        self._saw_image = bool(most[1])
+        return batches + [self._padding] * (int(most[0]) - len(batches))
+
+    def _total(self, sums: dict[str, float]) -> dict[str, float]:
+        parts: list[Any] = [None] * self._world
+        dist.all_gather_object(parts, sums)
+        total = Counter[str]()
+        for part in parts:
+            total.update(part)
+        return dict(total)
+
+    def _clip(self) -> float:
+        weights: dict[str, Any] = self._vlm.trainable
+        for name, parameter in weights.items():
+            # With no image at all, the tower has no gradient, and Adam must leave it be, as it does in one process.
+            if parameter.grad is not None and (self._saw_image or name not in self._tower):
+                self._parameters[name].grad = parameter.grad.to_local()
+            parameter.grad = None
+        rows = [grad for name in weights if (grad := self._parameters[name].grad) is not None]
+        square = torch.nn.utils.get_total_norm(rows).cpu().double().square()
+        dist.all_reduce(square)
+        for grad in (parameter.grad for parameter in self._critic if parameter.grad is not None):
+            dist.all_reduce(grad)  # every rank has the whole critic
+            square += grad.square().sum().item()
+        norm = square.sqrt().float()
+        torch.nn.utils.clip_grads_with_norm_(self._parameters.values(), self._objective.grad_clip, norm)
+        return norm.item()
+
+    @contextmanager
+    def _reference_weights(self) -> Iterator[None]:
+        """FSDP2 keeps its own hold on the rows, so their contents are exchanged."""
+        self._exchange()
+        yield
+        self._exchange()
+
+    def _exchange(self) -> None:
+        for name, rows in local_weights(self._vlm).items() if self._reference else ():
+            own = rows.clone()
+            rows.copy_(self._reference[name])
+            self._reference[name] = own
+
+    @torch.no_grad()
+    def values(self, prompts: Sequence[Prompt]) -> list[float]:
+        """The critic's, for distinct prompts."""
+        critic, values = self._objective.critic, dict[Prompt, float]()
+        assert critic
+        for batch in self._batches([Sample(prompt, (self._vlm.encoder.end_id,), 0.0) for prompt in prompts]):
+            values.update(zip((s.prompt for s in batch.samples), critic(self._score(batch)[1]).tolist(), strict=True))
+        return [values[prompt] for prompt in prompts]
+
+    def move(self, device: torch.device) -> None:
+        """Follow the model, which has moved."""
+        super().move(device)
+        for name, rows in local_weights(self._vlm).items():
+            self._parameters[name].data = rows
