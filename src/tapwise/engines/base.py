@@ -48,4 +48,8 @@ class LocalEngine:
 
 
 def make_engine(settings: RolloutSettings, vlm: "Vlm", dialect: Dialect, out: Path) -> Engine:
-    return LocalEngine(vlm, dialect)
+    if settings.engine == "local":
+        return LocalEngine(vlm, dialect)
+    from tapwise.engines.remote import RemoteEngine  # it imports torch
+
+    return RemoteEngine(settings, vlm, dialect, out)

@@ -1,10 +1,58 @@
 """What samples the model's replies during training. Imports no torch."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
+from pydantic import Field, model_validator
+
+from tapwise.core import ConfigError
 from tapwise.core.settings import Settings
+
+TOKEN_ENV = "TAPWISE_SERVE_TOKEN"
 
 
 class RolloutSettings(Settings):
     engine: Literal["local", "vllm", "sglang"] = "local"
     share_gpus: bool = False  # the servers sleep while the learner works, and it leaves the GPUs while they do
+    weights_folder: str | None = None  # where the servers read weights from. None: the run's folder
+    # Servers that are running already.
+    urls: list[str] = Field(default=[], max_length=1024)
+    token_env: str = Field(default=TOKEN_ENV, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    # With no urls, tapwise launches them.
+    launch: Literal["engine", "tapwise"] = "engine"  # `tapwise serve` speaks both engines' routes, and needs no GPU
+    replicas: int = Field(default=1, ge=1, le=64)
+    gpus: list[Annotated[int, Field(ge=0)]] = Field(default=[])  # shared out evenly among the replicas
+    command: list[str] = Field(default=[])  # empty: `vllm serve` or `sglang serve`
+    args: list[str] = Field(default=[])  # they come last, so they win
+    restarts: int = Field(default=5, ge=0)  # of each replica
+    # Limits. Times are in seconds.
+    concurrency: int = Field(default=256, ge=1, le=4096)  # requests in flight on each replica
+    retries: int = Field(default=4, ge=0, le=100)
+    timeout: float = Field(default=300.0, gt=0)  # for one request or one reload
+    health_timeout: float = Field(default=30.0, gt=0)
+    start_timeout: float = Field(default=900.0, gt=0)
+    wait: float = Field(default=900.0, gt=0)  # for a replica to come back, when none is left
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.engine == "local":
+            return self
+        if self.urls:
+            if self.replicas > 1 or self.gpus or self.command or self.args or self.launch != "engine":
+                raise ValueError("urls names running servers; leave out launch, replicas, gpus, command and args")
+            if len(set(self.addresses())) < len(self.urls):
+                raise ValueError("urls names a server twice")
+        if len(set(self.gpus)) < len(self.gpus) or len(self.gpus) % self.replicas:
+            raise ValueError(f"gpus = {self.gpus} cannot be shared out evenly among {self.replicas} replicas")
+        if self.launch == "engine" and self.replicas > 1 and not self.gpus:
+            raise ValueError(f"{self.replicas} replicas would all take the same GPU; list theirs in gpus")
+        return self
+
+    def addresses(self) -> list[str]:
+        """The servers' roots: the control routes do not lie under /v1."""
+        from tapwise.policies.client import checked_url
+
+        try:
+            urls = [checked_url(url, self.token_env, "http://localhost:8000") for url in self.urls]
+        except ConfigError as error:
+            raise ValueError(f"urls: {error}") from None
+        return [str(url).rstrip("/").removesuffix("/v1") for url in urls]

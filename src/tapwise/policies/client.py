@@ -26,21 +26,48 @@ class PromptTooLongError(Exception):
     """The server refused the prompt for its length."""
 
 
+def checked_url(url: str, key_env: str, example: str) -> httpx.URL:
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL as error:
+        raise ConfigError(f"the server's URL is not valid: {error}") from None
+    if parsed.userinfo or parsed.query:  # the URL is stored with the results
+        raise ConfigError(f"the server's URL must hold no password or query; put a key in {key_env}")
+    if parsed.scheme not in ("http", "https") or not parsed.host or not 0 < (parsed.port or 80) < 65536:
+        raise ConfigError(f"{url!r} is not a base URL such as {example}")
+    return parsed
+
+
+def read_key(key_env: str) -> str:
+    key = os.environ.get(key_env, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(f"{key_env} holds characters that a key cannot have")
+    return key
+
+
+def may_pass(response: httpx.Response, url: str, key: str, key_env: str) -> str:
+    """What went wrong, if another try may help. Raises otherwise."""
+    status, text = response.status_code, response.text.replace(key, "***") if key else response.text
+    problem = f"answered {status}: {' '.join(text[:2000].split()):.300}"
+    if any(words in text.lower() for words in _OVERFLOW):
+        raise PromptTooLongError(f"{url} {problem}")
+    if status in (408, 409, 429) or status >= 500:
+        return problem
+    if status in (401, 403):
+        raise ConfigError(f"{url} {problem}\nPut a valid key in {key_env}")
+    if status in (404, 405) or response.is_redirect:
+        raise ConfigError(f"{url} {problem}\nCheck the base URL and the model's name")
+    if any(words in text.lower() for words in _TOO_MANY_IMAGES):
+        raise ConfigError(f"{url} {problem}\nRaise the server's limit of images, or lower dialect.images")
+    raise ServerError(f"{url} {problem}")
+
+
 class Client:
     def __init__(self, url: str, options: PolicyOptions) -> None:
-        try:
-            parsed = httpx.URL(url)
-        except httpx.InvalidURL as error:
-            raise ConfigError(f"the server's URL is not valid: {error}") from None
-        if parsed.userinfo or parsed.query:  # the URL is stored with the results
-            raise ConfigError(f"the server's URL must hold no password or query; put a key in {options.api_key_env}")
-        if parsed.scheme not in ("http", "https") or not parsed.host or not 0 < (parsed.port or 80) < 65536:
-            raise ConfigError(f"{url!r} is not a base URL such as http://localhost:8000/v1")
+        parsed = checked_url(url, options.api_key_env, "http://localhost:8000/v1")
         path = parsed.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self.url, self._options = str(parsed.copy_with(path=path)), options
-        self._key = os.environ.get(options.api_key_env, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise ConfigError(f"{options.api_key_env} holds characters that a key cannot have")
+        self._key = read_key(options.api_key_env)
         self._tls = httpx.create_ssl_context()
 
     async def request(self, route: str, body: dict[str, Any] | None = None) -> Any:
@@ -51,7 +78,7 @@ class Client:
                 response = await self._send(route, body)
                 if response.is_success:
                     return response.json()
-                problem = self._retryable(response)
+                problem = may_pass(response, self.url, self._key, self._options.api_key_env)
                 if (asked := response.headers.get("retry-after", "")).isdecimal():
                     pause = float(asked)
             except TimeoutError:
@@ -68,19 +95,3 @@ class Client:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         async with asyncio.timeout(self._options.timeout), httpx.AsyncClient(verify=self._tls, timeout=None) as client:
             return await client.request("POST" if body else "GET", f"{self.url}/{route}", json=body, headers=headers)
-
-    def _retryable(self, response: httpx.Response) -> str:
-        """What went wrong, if another try may help. Raises otherwise."""
-        status, text = response.status_code, response.text.replace(self._key, "***") if self._key else response.text
-        problem = f"answered {status}: {' '.join(text[:2000].split()):.300}"
-        if any(words in text.lower() for words in _OVERFLOW):
-            raise PromptTooLongError
-        if status in (408, 409, 429) or status >= 500:
-            return problem
-        if status in (401, 403):
-            raise ConfigError(f"{self.url} {problem}\nPut a valid key in {self._options.api_key_env}")
-        if status in (404, 405) or response.is_redirect:
-            raise ConfigError(f"{self.url} {problem}\nCheck the base URL and the model's name")
-        if any(words in text.lower() for words in _TOO_MANY_IMAGES):
-            raise ConfigError(f"{self.url} {problem}\nRaise the server's limit of images, or lower dialect.images")
-        raise ServerError(f"{self.url} {problem}")

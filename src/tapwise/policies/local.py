@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tapwise.core import Reply
-from tapwise.core.types import Prompt, Turn
+from tapwise.core.types import Generation, Prompt, Turn
 from tapwise.dialects import Dialect, make_dialect
 from tapwise.envs.base import TreeNeed
 from tapwise.policies.prompting import cut_short, prompts
@@ -44,15 +44,13 @@ class LocalPolicy:
     async def act(self, turns: Sequence[Turn]) -> list[Reply | None]:
         fitted = [fitted_prompt(self._vlm, self.dialect, turn) for turn in turns]
         generations = self._vlm.generate(fitted, [turn.seed for turn in turns], self._temperature)
-        replies: list[Reply | None] = [None] * len(turns)
-        for i, generation in enumerate(generations):
-            if generation:
-                text = self._vlm.encoder.decode_reply(generation.tokens)
-                reply = self.dialect.parse(text, turns[i].observation.screenshot.size)
-                if generation.tokens[-1] not in self._vlm.encoder.stop_ids:
-                    reply = cut_short(reply, len(generation.tokens))
-                replies[i] = replace(reply, generation=generation)
-        return replies
+        return [self._parsed(turn, one) if one else None for turn, one in zip(turns, generations, strict=True)]
+
+    def _parsed(self, turn: Turn, generation: Generation) -> Reply:
+        reply = self.dialect.parse(self._vlm.encoder.decode_reply(generation.tokens), turn.observation.screenshot.size)
+        if generation.tokens[-1] not in self._vlm.encoder.stop_ids:
+            reply = cut_short(reply, len(generation.tokens))
+        return replace(reply, generation=generation)
 
     def describe(self) -> dict[str, Any]:
         return {

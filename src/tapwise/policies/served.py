@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -29,9 +29,21 @@ def estimated_tokens(prompt: Prompt) -> int:
     )
 
 
-def _data_url(screenshot: Screenshot) -> str:
+def data_url(screenshot: Screenshot) -> str:
     screenshot.image().save(png := io.BytesIO(), "PNG", compress_level=1)
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+
+async def at_once(
+    reply: Callable[[Turn], Coroutine[Any, Any, Reply | None]], turns: Sequence[Turn]
+) -> list[Reply | None]:
+    """The first failure cancels the other requests."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(reply(turn)) for turn in turns]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 class ServedPolicy:
@@ -48,15 +60,10 @@ class ServedPolicy:
         self.tree_need: TreeNeed = "required" if self.dialect.settings.tree else "none"
         self._model, self._reply_tokens = options.model_name, options.max_reply_tokens or MAX_REPLY_TOKENS
         self._slots = lru_cache(1)(lambda _: asyncio.Semaphore(options.concurrency))  # a semaphore serves one loop
-        self._data_url = lru_cache(4 * options.concurrency)(_data_url)  # a screenshot comes again in the history
+        self._data_url = lru_cache(4 * options.concurrency)(data_url)  # a screenshot comes again in the history
 
     async def act(self, turns: Sequence[Turn]) -> list[Reply | None]:
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._reply(turn)) for turn in turns]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [task.result() for task in tasks]
+        return await at_once(self._reply, turns)
 
     async def _reply(self, turn: Turn) -> Reply | None:
         budget = self._options.max_prompt_tokens

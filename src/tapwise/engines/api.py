@@ -1,0 +1,91 @@
+"""What vLLM and SGLang have in common, as their clients see them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from tapwise.core import ServerError
+from tapwise.engines.link import Link
+
+SERVED_NAME = "policy"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a server must know when it starts."""
+
+    folder: Path
+    bf16: bool
+    context: int  # tokens
+    lora_rank: int
+    gpus: int
+    sleeps: bool
+    device: str  # for `tapwise serve`
+
+
+@dataclass(frozen=True)
+class Request:
+    ids: list[int]  # with one image token for each image, which the server expands
+    images: list[str]  # data URLs
+    temperature: float
+    seed: int
+    limit: int
+    stop_ids: list[int]
+    vocabulary: int  # its size
+
+    def sampling(self) -> dict[str, Any]:
+        """The fields that both engines spell alike. Nothing but the temperature shapes the distribution."""
+        neutral = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+        return {"temperature": self.temperature, "stop_token_ids": self.stop_ids, **neutral}
+
+
+@dataclass(frozen=True)
+class Sampled:
+    prompt_ids: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+    labels: set[str]  # of the weights that sampled
+    finish: str
+
+
+class Api(Protocol):
+    name: str
+    generate_route: str
+    adapter_prefix: str  # of the routes that load and unload adapters
+
+    def arguments(self, launch: Launch) -> list[str]:
+        """After the command, besides the host and the port."""
+
+    def environment(self, token: str) -> dict[str, str]: ...
+
+    def body(self, request: Request, adapter: str | None) -> dict[str, Any]: ...
+
+    def sampled(self, reply: Any) -> Sampled:
+        """Raises LookupError, TypeError or ValueError for a reply of another shape."""
+
+    async def probe(self, link: Link) -> str:
+        """The label of its weights. It fails unless the process that runs the model answers, awake or asleep."""
+
+    async def version(self, link: Link) -> str: ...
+
+    async def check(self, link: Link) -> None:
+        """Refuse a server that was started with settings that would spoil training."""
+
+    async def begin(self, link: Link, label: str) -> None:
+        """Drop any requests that were abandoned, and label the weights to come."""
+
+    async def reload(self, link: Link, folder: Path) -> None: ...
+
+    async def finish(self, link: Link) -> None:
+        """Flush the caches, and sample again."""
+
+    async def sleep(self, link: Link) -> None: ...
+
+    async def wake(self, link: Link) -> None:
+        """Harmless if it is awake."""
+
+
+def field(reply: Any, name: str, link: Link) -> Any:
+    if not isinstance(reply, dict) or name not in reply:
+        raise ServerError(f"{link.url} sent a reply without `{name}`; is rollout.engine right?")
+    return reply[name]

@@ -1,0 +1,80 @@
+"""Runs a server for as long as its own standard input stays open, so that the server cannot outlive the driver.
+
+It prints the server's pid. The server's output goes to its standard error, with the token blanked.
+"""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import IO
+
+import psutil
+
+_GRACE, _LOOK_EVERY = 5.0, 1.0  # seconds
+
+
+def _running(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def family(known: set[psutil.Process]) -> set[psutil.Process]:
+    """Those that still run, and their descendants. Remembering them finds the ones whose parent has died."""
+    found: set[psutil.Process] = set()
+    for process in sorted(known, key=lambda process: process.pid):
+        if process not in found and _running(process):
+            with suppress(psutil.Error):
+                found |= {process, *process.children(recursive=True)}
+    return found
+
+
+def end(group: int, known: set[psutil.Process]) -> None:
+    """Ask first, so that shared memory is given back. A frozen process must be continued to hear it."""
+    for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
+        known = family(known)
+        for number in numbers:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(group, number)
+            for process in known:
+                with suppress(psutil.Error, ProcessLookupError):
+                    if os.getpgid(process.pid) != group:
+                        process.send_signal(number)
+        deadline = time.monotonic() + _GRACE
+        while any(map(_running, known)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _copy(output: IO[bytes], token: bytes) -> None:
+    for line in output:
+        with suppress(OSError):  # a full disk must not stop the server
+            os.write(2, line.replace(token, b"***"))
+
+
+def main(token_env: str, *command: str) -> None:
+    driver = os.getppid()
+    server = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
+    )
+    known = {psutil.Process(server.pid)}
+    copier = threading.Thread(target=_copy, args=(server.stdout, os.environb[token_env.encode()]), daemon=True)
+    try:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+        copier.start()
+        print(server.pid, flush=True)
+        # A fork of the driver may hold the pipe open, so the parent is watched too.
+        while server.poll() is None and os.getppid() == driver and not select.select([0], [], [], _LOOK_EVERY)[0]:
+            known = family(known)
+    finally:
+        end(server.pid, known)
+    server.wait()
+    copier.join(_GRACE)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,72 @@
+"""The flags and routes of SGLang 1.0."""
+
+from pathlib import Path
+from typing import Any
+
+from tapwise.core import ServerError
+from tapwise.engines.api import SERVED_NAME, Launch, Request, Sampled, field
+from tapwise.engines.link import Link
+
+
+class Sglang:
+    name, generate_route, adapter_prefix = "sglang", "/generate", ""
+
+    def arguments(self, launch: Launch) -> list[str]:
+        flags = f"""
+            --served-model-name {SERVED_NAME} --dtype {"bfloat16" if launch.bf16 else "float32"}
+            --context-length {launch.context} --tp-size {launch.gpus}
+            --sampling-defaults openai --log-level-http warning
+        """
+        if launch.lora_rank:
+            flags += f" --enable-lora --max-lora-rank {launch.lora_rank} --lora-target-modules all"
+        if launch.sleeps:  # without the backup, weights do not survive a sleep
+            flags += " --enable-memory-saver --enable-weights-cpu-backup"
+        return ["--model-path", str(launch.folder), *flags.split()]
+
+    def environment(self, token: str) -> dict[str, str]:
+        return {"SGLANG_ADMIN_API_KEY": token, "SGLANG_HOST_IP": "127.0.0.1", "SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
+
+    def body(self, request: Request, adapter: str | None) -> dict[str, Any]:
+        return {
+            "input_ids": request.ids,
+            "sampling_params": request.sampling() | {"sampling_seed": request.seed, "max_new_tokens": request.limit},
+            "return_logprob": True,
+            "return_prompt_token_ids": True,
+            **({"image_data": request.images} if request.images else {}),
+            **({"lora_path": adapter} if adapter else {}),  # it takes the adapter's name
+        }
+
+    def sampled(self, reply: Any) -> Sampled:
+        meta = reply["meta_info"]
+        logprobs = [entry[0] for entry in meta["output_token_logprobs"]]
+        labels = {meta["weight_version"], *(span["version"] for span in meta.get("weight_versions") or ())}
+        return Sampled(reply["prompt_token_ids"], reply["output_ids"], logprobs, labels, meta["finish_reason"]["type"])
+
+    async def probe(self, link: Link) -> str:
+        await link.get("/ready")  # /health samples a token, which a sleeping server must not be asked to do
+        await link.get("/server_info")  # answered by the scheduler
+        return field(await link.get("/model_info"), "weight_version", link)
+
+    async def version(self, link: Link) -> str:
+        return field(await link.get("/server_info"), "version", link)
+
+    async def check(self, link: Link) -> None:
+        """Its defaults are right."""
+
+    async def begin(self, link: Link, label: str) -> None:
+        await link.post("/update_weight_version", {"new_version": label, "abort_all_requests": True})
+
+    async def reload(self, link: Link, folder: Path) -> None:
+        reply = await link.post("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False})
+        if not field(reply, "success", link):
+            raise ServerError(f"{link.url} did not load {folder}")
+
+    async def finish(self, link: Link) -> None:
+        await link.post("/flush_cache?timeout=30")  # 400 unless it was flushed
+
+    async def sleep(self, link: Link) -> None:
+        await self.finish(link)  # it waits for abandoned requests, which would keep the memory from being released
+        await link.post("/release_memory_occupation")
+
+    async def wake(self, link: Link) -> None:
+        await link.post("/resume_memory_occupation")

@@ -1,0 +1,86 @@
+"""What the tests of the rollout engines share."""
+
+import asyncio
+import functools
+from contextlib import asynccontextmanager
+
+from engine_stand_in import StandIn
+from PIL import Image
+
+from tapwise.core import Observation, Screenshot, Task
+from tapwise.core.types import Turn
+from tapwise.engines.base import make_engine
+from tapwise.engines.settings import RolloutSettings
+from tapwise.models.settings import ModelSettings
+from tapwise.models.vlm import Vlm
+from tapwise.policies.settings import choose_dialect
+
+ENGINES = ["vllm", "sglang"]
+
+
+def in_a_loop(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 600))
+
+    return run
+
+
+@functools.cache
+def _pocket(**settings):
+    return Vlm(ModelSettings(device="cpu", **settings))
+
+
+def pocket(**settings):
+    """Shared among tests, which may change its version but not its weights."""
+    vlm = _pocket(**settings)
+    vlm.version = vlm.restores = 0
+    return vlm
+
+
+def turn(group=0, seed=0, size=(128, 256)):
+    return Turn(Observation("Call Ann", Screenshot(Image.new("RGB", size))), (), seed, task=Task("call", group))
+
+
+async def ask(engine, *turns):
+    """The version of each reply, which must be that of the weights that the stand-in really held."""
+    generations = [reply.generation for reply in await engine.policy(1).act(turns or [turn()])]
+    assert [g.logprobs[0] for g in generations] == [-1.0 - g.version for g in generations]
+    return [g.version for g in generations]
+
+
+@asynccontextmanager
+async def running(out, vlm=None, **settings):
+    vlm = vlm or pocket()
+    engine = make_engine(RolloutSettings(**{"engine": "vllm"} | settings), vlm, choose_dialect({}, vlm.folder), out)
+    try:
+        await engine.start()
+        yield engine
+    finally:
+        await engine.close()
+
+
+@asynccontextmanager
+async def stand_ins(count=1, token=""):
+    servers = [await StandIn(token).listen() for _ in range(count)]
+    try:
+        yield servers
+    finally:
+        for server in servers:
+            await server.close()
+
+
+@asynccontextmanager
+async def attached(out, count=1, vlm=None, **settings):
+    async with stand_ins(count) as servers, running(out, vlm, urls=[s.url for s in servers], **settings) as engine:
+        yield engine, *servers
+
+
+def hurry(engine, index, **limits):
+    """Short time-outs for one replica alone, which is about to hang."""
+    replica = engine._replicas[index]
+    replica._settings = engine._settings.model_copy(update=limits)
+
+
+async def until_ready(engine, index):
+    await engine._wanted.changes.until(lambda: engine._replicas[index].ready)
