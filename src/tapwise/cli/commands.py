@@ -85,10 +85,10 @@ def evaluate(
     """Score a policy on unseen instances."""
     from tapwise import evaluation
 
-    tables = tables_of(sets, env=env_table(env, suite), dialect={}, policy={}, judge={})
+    tables = tables_of(sets, env=env_table(env, suite), dialect={}, policy={}, judge={}, cluster={})
     options = policy_table(tables, model_name, dialect, system_prompt)
     summary = evaluation.evaluate(
-        policy, out, tables["env"], episodes, seed, "test", temperature, options, tables["judge"]
+        policy, out, tables["env"], episodes, seed, "test", temperature, options, tables["judge"], tables["cluster"]
     )
     show([summary | {"name": policy}], "policy")
 
@@ -115,10 +115,10 @@ def record(
     """Record a policy on training instances, as an episode file to train on."""
     from tapwise import evaluation
 
-    tables = tables_of(sets, env=env_table(env, suite), dialect={}, policy={}, judge={})
+    tables = tables_of(sets, env=env_table(env, suite), dialect={}, policy={}, judge={}, cluster={})
     options = policy_table(tables, model_name, dialect, system_prompt)
     summary = evaluation.evaluate(
-        policy, out, tables["env"], episodes, seed, "train", temperature, options, tables["judge"]
+        policy, out, tables["env"], episodes, seed, "train", temperature, options, tables["judge"], tables["cluster"]
     )
     show([summary | {"name": policy}], "policy")
     print(out / "episodes.jsonl")

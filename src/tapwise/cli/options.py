@@ -29,7 +29,7 @@ PolicySets = Annotated[
 ]
 PlaySets = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Such as env.devices=64, policy.timeout=30 or dialect.history=4."),
+    Option("--set", metavar="KEY=VALUE", help="Such as env.devices=64, cluster.address=auto or dialect.history=4."),
 ]
 SkipBad = Annotated[
     bool, Option("--skip-bad", "--skip-unreadable", help="Leave out what cannot be used, and say what and why.")

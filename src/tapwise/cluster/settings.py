@@ -2,13 +2,16 @@
 
 import re
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from tapwise.core.settings import Settings
 
 
 class ClusterSettings(Settings):
     address: str | None = None  # `local`, `auto` or `host:port`. With one, the devices run as Ray actors
+    devices_per_actor: int = Field(default=64, ge=1, le=4096)
+    health_timeout: float = Field(default=120, gt=0)  # seconds without an answer before an actor counts as frozen
+    node_timeout: float = Field(default=300, ge=0)  # seconds to wait when the last node that can hold devices has left
 
     @field_validator("address")
     @classmethod

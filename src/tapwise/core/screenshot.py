@@ -57,6 +57,12 @@ class Screenshot:
             image.convert("RGB").save(encoded := io.BytesIO(), "PNG", compress_level=3)
         return encoded.getvalue()
 
+    def packed(self) -> "Screenshot":
+        """The same screenshot, compressed for sending. Its receiver need not decode it for its size or digest."""
+        packed = Screenshot(self._source if isinstance(self._source, bytes) else self.png())
+        packed.size, packed.digest = self.size, self.digest
+        return packed
+
     def resized(self, size: tuple[int, int]) -> "Screenshot":
         return _Resized(self, size)
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from tapwise.core import ConfigError, plugins
-from tapwise.core.settings import Settings, suggest
+from tapwise.core.settings import Settings, flatten, suggest
 from tapwise.envs.base import Env
 from tapwise.envs.emulators.settings import EmulatorSettings
 
@@ -23,6 +23,8 @@ BUILT_IN = {
 PLACEMENT = (
     "devices",
     "addresses",
+    "reset_timeout",
+    "step_timeout",
     *(f"options.{key}" for key in ("address", "boot_timeout", "timeout", "worker_timeout", "judge_timeout")),
     *(f"options.{key}" for key in ("adb", "grpc_offset", "python")),
     *(f"options.answer_judge.{key}" for key in ("url", "api_key_env", "timeout", "retries")),
@@ -40,6 +42,8 @@ class EnvSettings(Settings):
     repeat_limit: int = Field(default=5, ge=0)  # stop after this many identical steps on an unchanged screen; 0: never
     stop_on_invalid: bool = True
     retries: int = Field(default=2, ge=0)  # of an episode whose device failed
+    reset_timeout: float | None = Field(default=None, gt=0)  # seconds, boot included. None: see `time_limits`
+    step_timeout: float | None = Field(default=None, gt=0)  # the same for a step, a score or a close
     emulators: EmulatorSettings | None = None  # a Docker container for each device, passed as `address=`
 
     @model_validator(mode="after")
@@ -52,11 +56,19 @@ class EnvSettings(Settings):
     def size(self) -> int:
         return len(self.addresses) or self.devices
 
-    def make(self, index: int = 0) -> Env:
+    def time_limits(self) -> dict[str, float]:
+        """By default, well above the time-outs that the environment is given, whose errors say more."""
+        table = self.model_dump(include={"options", "emulators"})
+        own = [value for key, value in flatten(table) if key.endswith("timeout") and isinstance(value, int | float)]
+        longest = max([150, *own])
+        return {"reset": self.reset_timeout or 12 * longest, "step": self.step_timeout or 6 * longest}
+
+    def make(self, index: int = 0, checked: bool = False) -> Env:
+        """`checked`: this machine is known to have room for the emulator."""
         if self.emulators:
             from tapwise.envs.emulators.env import EmulatorEnv
 
-            return EmulatorEnv(self.emulators, self.devices, self._make)
+            return EmulatorEnv(self.emulators, 0 if checked else self.devices, self._make)
         return self._make(self.addresses[index] if self.addresses else None)
 
     def _make(self, address: str | None) -> Env:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tapwise.cluster.settings import ClusterSettings
 from tapwise.core import ConfigError, Episode, Task
 from tapwise.core.progress import progress_bar
 from tapwise.core.seeds import SEEDS, Split, derive_seed
@@ -61,12 +62,14 @@ def evaluate(
     temperature: float = 0,
     options: dict[str, Any] | None = None,
     judge: dict[str, Any] | None = None,
+    cluster: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Write `episodes.jsonl`, the screenshots and `summary.json` to `out`, and return the summary.
 
     `env` is an environment's name or a recipe's `[env]` table, and `judge` its `[judge]` table. `options` are the
     policy's, such as `dialect` and `model_name`. `episodes` is 120 by default, or a benchmark's own list. With
     `split="train"` the output is training data. The same call again plays only the episodes that have no score.
+    `cluster` is a `[cluster]` table, whose `address` puts the devices on Ray.
     """
     settings = EnvSettings.parse({"name": env} if isinstance(env, str) else env, "env")
     chosen, judging = PolicyOptions.parse(options or {}, "policy"), JudgeSettings.parse(judge or {}, "judge")
@@ -74,8 +77,9 @@ def evaluate(
         raise ConfigError(f"unknown split {split!r}, {suggest(split, SEEDS)}")
     if not ((episodes is None or 1 <= episodes <= 10**7) and 0 <= temperature < 1e6):
         raise ConfigError("episodes must be from 1 to 10,000,000, and the temperature at least 0")
+    placing = ClusterSettings.parse(cluster or {}, "cluster")
     folder = Results(Path(out), Outcome.read)
-    with Pool(settings, judge=make_judge(judging)) as pool, folder.locked():
+    with Pool(settings, judge=make_judge(judging), cluster=placing) as pool, folder.locked():
         tasks = pool.draw(split, episodes, seed)
         agent = load_policy(policy, temperature, options=chosen)
         record: dict[str, Any] = {"format_version": 1, "split": split, "seed": seed, "step_limits": pool.budgets}
@@ -91,7 +95,7 @@ def evaluate(
                 folder.add(left[job], episode, false_claim=episode.false_claim)
                 bar.advance()
 
-            pool.stream(agent, [_job(tasks[index]) for index in left], keep)
+            pool.stream(agent, [_job(tasks[index]) for index in left], keep, scored=len(tasks) - len(left))
         outcomes = [folder.results[index] for index in range(len(tasks))]
         lost = [(outcome.stop, outcome.error) for outcome in outcomes if outcome.lost]
         refuse_mostly_lost(lost, len(tasks))

@@ -2,39 +2,81 @@
 
 import asyncio
 
+from tapwise.cluster.clock import Clock
 from tapwise.core import Reply
 from tapwise.core.types import Turn
 from tapwise.policies.base import Policy
 
+Key = tuple[int, int]  # the numbers of a batch and of a job in it
+
 
 class Batcher:
-    """Calls a batched policy once every worker is waiting, in job order, so that no batch depends on timing.
+    """Calls a batched policy once every running episode is waiting, in job order, so that no call depends on timing.
 
-    With `patience`, it waits no longer than that: one device that boots must not hold up the others.
+    With `patience`, it waits no longer than that, and an episode that was late is not waited for again.
     """
 
-    def __init__(self, policy: Policy, workers: int, patience: float | None) -> None:
-        self._policy, self._workers, self._patience = policy, workers, patience
-        self._waiting: dict[int, tuple[Turn, asyncio.Future[Reply | None]]] = {}
+    def __init__(self, policy: Policy, clock: Clock, patience: float | None) -> None:
+        self.policy, self._clock, self._patience = policy, clock, patience
+        self.running: set[Key] = set()
+        self._punctual: set[Key] = set()
+        self._waiting: dict[Key, tuple[Turn, asyncio.Future[Reply | None]]] = {}
+        self._serving: asyncio.Task[None] | None = None
+        self._gathered: asyncio.Future[None] | None = None
 
-    async def ask(self, job: int, turn: Turn) -> Reply | None:
-        if not self._policy.batched:
-            await asyncio.sleep(0)  # a scripted policy on an in-process device would otherwise never yield
-            return (await self._policy.act([turn]))[0]
+    def join(self, key: Key) -> None:
+        self.running.add(key)
+        self._punctual.add(key)
+
+    def leave(self, key: Key) -> None:
+        self.running.discard(key)
+        self._punctual.discard(key)
+        self._waiting.pop(key, None)
+        self._wake()
+
+    async def ask(self, key: Key, turn: Turn) -> Reply | None:
+        if not self.policy.batched:
+            return (await self.policy.act([turn]))[0]
         future = asyncio.get_running_loop().create_future()
-        self._waiting[job] = turn, future
-        await self._flush()
-        if self._patience and not (await asyncio.wait([future], timeout=self._patience))[0]:
-            await self._flush(now=True)
+        self._waiting[key] = turn, future
+        if not self._serving or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
+        self._wake()
         return await future
 
-    async def leave(self) -> None:
-        self._workers -= 1
-        await self._flush()
+    def close(self) -> None:
+        if self._serving:
+            self._serving.cancel()
 
-    async def _flush(self, now: bool = False) -> None:
-        if self._waiting and (now or len(self._waiting) == self._workers):
-            batch = [self._waiting.pop(job) for job in sorted(self._waiting)]
-            for (_, future), reply in zip(batch, await self._policy.act([turn for turn, _ in batch]), strict=True):
-                if not future.cancelled():
-                    future.set_result(reply)
+    def _whole(self) -> bool:
+        return (self._punctual or self.running) <= self._waiting.keys()
+
+    def _wake(self) -> None:
+        if self._gathered and not self._gathered.done() and self._whole():
+            self._gathered.set_result(None)
+
+    async def _gather(self) -> None:
+        while self._waiting and not self._whole():  # again if an episode joined before this one woke
+            self._gathered = asyncio.get_running_loop().create_future()
+            if self._patience is None:
+                await self._gathered
+            elif not await self._clock.wait(self._gathered, self._patience):
+                self._punctual.intersection_update(self._waiting)
+                return
+
+    async def _serve(self) -> None:
+        while self._waiting:
+            await self._gather()
+            batch = [self._waiting.pop(key) for key in sorted(self._waiting)]
+            if not (batch := [(turn, future) for turn, future in batch if not future.done()]):
+                continue
+            try:
+                for (_, future), reply in zip(batch, await self.policy.act([turn for turn, _ in batch]), strict=True):
+                    if not future.done():
+                        future.set_result(reply)
+            except BaseException as error:
+                for _, future in batch:
+                    if not future.done():
+                        future.set_exception(error)
+                if isinstance(error, asyncio.CancelledError):
+                    raise

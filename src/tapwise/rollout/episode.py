@@ -1,8 +1,10 @@
 """The one episode loop."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
+from tapwise.cluster.remote import RemoteEnv
 from tapwise.core import (
     Action,
     DeviceLostError,
@@ -34,17 +36,25 @@ class Judge(Protocol):
 
 
 async def run_episode(
-    env: Env, ask: Ask, task: Task, seed: int, budget: int, settings: EnvSettings, patches: Patches, judge: Judge | None
+    env: Env,
+    ask: Ask,
+    task: Task,
+    seed: int,
+    budget: int,
+    settings: EnvSettings,
+    patches: Patches,
+    judge: Judge | None,
+    call: Callable[[str, Awaitable[Any]], Awaitable[Any]] = lambda _, work: work,
 ) -> Episode:
     """However the agent stops, the judge or else the checker scores it. If a device or server fails, nothing does.
 
-    DeviceLostError passes through.
+    DeviceLostError passes through. Every call of the device goes through `call`, with its name.
     """
     steps: list[Step] = []
     history: tuple[Step, ...] = ()
     goal = ""
     try:
-        observation = checked_observation(env, await env.reset(task))
+        observation = checked_observation(env, await call("reset", env.reset(task)))
         goal, stop = observation.goal, None
         while stop is None:
             turn = Turn(observation, history, derive_seed(seed, len(steps)), getattr(env, "expert", None), task=task)
@@ -52,18 +62,20 @@ async def run_episode(
                 stop = StopReason.PROMPT_TOO_LONG
                 break
             steps.append(step := Step(observation, reply))
-            observation = checked_observation(env, await env.step(reply))
+            observation = checked_observation(env, await call("step", env.step(reply)))
             if isinstance(env, ReplayEnv):
                 comparison, used = env.compare(), sum(past.patch is not None for past in steps)
                 patch = None if observation.done else await patches.write(turn, comparison, used, ask)
                 steps[-1] = replace(step, comparison=comparison, patch=patch)
                 step = Step(step.observation, patch or reply, labels=comparison.recorded.labels)
             elif reply.final and not observation.done:
-                await env.step(Reply(Action("terminate")))
+                await call("step", env.step(Reply(Action("terminate"))))
             history += (step,)
             stop = _stop_reason(steps, observation, budget, settings)
-        reward = None if judge else checked_score(env, await env.score())
+        reward = None if judge else checked_score(env, await call("score", env.score()))
         details = env.details() if isinstance(env, BaseEnv) else {}
+        if isinstance(env, RemoteEnv):
+            details = await call("details", env.details())
         episode = Episode(goal, tuple(steps), reward, stop, task, settings.name, details=details)
         return await judge.score(episode) if judge else episode
     except DeviceLostError:

@@ -1,38 +1,38 @@
-"""Runs episodes concurrently on a pool of devices."""
+"""Runs episodes concurrently on a pool of devices, in this process or on Ray."""
 
 import asyncio
-import logging
-from collections import deque
+import itertools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Self, TypeVar
 
-from tapwise.core import ConfigError, DeviceLostError, EnvError, Episode, ServerError, StopReason, Task
+from tapwise.cluster.clock import Clock
+from tapwise.cluster.fleet import Fleet
+from tapwise.cluster.ray import connect
+from tapwise.cluster.settings import ClusterSettings
+from tapwise.core import ConfigError, Episode, Task
 from tapwise.core.seeds import Split
 from tapwise.envs import Env
 from tapwise.envs.base import BaseEnv
 from tapwise.envs.checker import check_methods
 from tapwise.envs.settings import EnvSettings
 from tapwise.policies.base import Policy
-from tapwise.rollout.batcher import Batcher
-from tapwise.rollout.bench import Bench
+from tapwise.rollout.batch import MAX_UNANSWERED, Job, Judging, Started, refuse_mostly_lost
+from tapwise.rollout.devices import Devices, LocalDevices
+from tapwise.rollout.dispatch import Dispatcher
 from tapwise.rollout.episode import Judge, run_episode
+from tapwise.rollout.lease import Lease
 from tapwise.rollout.patches import Ask, Patches
 
-log = logging.getLogger(__name__)
+__all__ = ["MAX_UNANSWERED", "Judging", "Pool", "Started", "refuse_mostly_lost"]
 
-MAX_UNANSWERED = 8  # episodes running that got no reply at all, or no verdict
-PATIENCE = 0.25  # seconds that a real device waits for the others to join its batch
-Judging = Literal["unchecked", "all", "none"]  # the tasks that the judge scores; with `none`, checkers rest too
+T = TypeVar("T")
 
-
-def refuse_mostly_lost(lost: Sequence[tuple[StopReason | None, str | None]], total: int) -> None:
-    """`lost` has each lost episode's stop reason and error."""
-    if 2 * len(lost) > total:
-        stop, error = lost[0]
-        kind, cause = (EnvError, "device") if stop == StopReason.ENV_ERROR else (ServerError, "server or judge")
-        raise kind(f"{len(lost)} of {total} episodes were lost to {cause} failures, such as: {error}")
+MAX_BATCHES = 1024  # started and not yet whole
+PATIENCE = 0.25  # seconds that a real device waits for the others to join a local model's batch
+LONG_PATIENCE = 2.0  # the same for an environment that may be a simulator, whose batches should repeat
 
 
 class _Unscored:
@@ -46,32 +46,50 @@ class _Unscored:
 
 
 class Pool:
-    """Owns the devices and the event loop that they live on. Use it as a context manager."""
+    """Owns the devices and the event loop that drives them. Use it as a context manager, on one thread.
+
+    Episodes advance only while a call of the pool's, or of its `runner`, is running. On Ray, `envs` holds one
+    environment, which plays no episode and only answers questions about tasks.
+    """
 
     def __init__(
-        self, settings: EnvSettings, make: Callable[[int], Env] | None = None, judge: Judge | None = None
+        self,
+        settings: EnvSettings,
+        make: Callable[[int], Env] | None = None,
+        judge: Judge | None = None,
+        cluster: ClusterSettings | None = None,
     ) -> None:
-        self.settings, self._make, self.judge = settings, make or settings.make, judge
-        self.envs = [self._make(0)]
+        self.settings, self.judge = settings, judge
+        self.envs = [(make or settings.make)(0)]
         check_methods(self.envs[0])
         self.hooks = self.envs[0] if isinstance(self.envs[0], BaseEnv) else BaseEnv()
         self.budgets = settings.budgets(self.envs[0])
-        self.runner = asyncio.Runner()
-        self._bench = Bench(settings.size)
+        self.runner, self._stack, self._numbers = asyncio.Runner(), ExitStack(), itertools.count()
+        clock = Clock()
+        patience: float | None = PATIENCE if isinstance(self.envs[0], BaseEnv) else LONG_PATIENCE
+        self._devices: Devices = LocalDevices(self.envs, make or settings.make)
+        if cluster and cluster.address:
+            ray = self._stack.enter_context(connect(cluster))
+            self._devices = Fleet(ray, cluster, settings, make, self.envs[0], clock, self._on_join)
+        elif patience == LONG_PATIENCE and settings.name in ("sim", "miniwob"):
+            patience = None
+        self._dispatcher = Dispatcher(settings, self._devices, clock, patience, self._play, self.runner.get_loop)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         async def close_all() -> None:
-            """One that fails to close must not leave the others open."""
-            closing = [env.close() for env in self.envs if hasattr(env, "close")]
-            for error in filter(None, await asyncio.gather(*closing, return_exceptions=True)):
-                if isinstance(error, BaseException):
-                    log.warning("a device did not close: %s", error)
+            await self._drop(*self._dispatcher.batches)
+            for lease in self._dispatcher.leases:
+                lease.replace()
+            await asyncio.gather(*(lease.closed() for lease in self._dispatcher.leases))
 
-        with self.runner:
-            self.runner.run(close_all())
+        with self._stack, self.runner:
+            try:
+                self.runner.run(close_all())
+            finally:
+                self.runner.run(self._devices.close())
 
     def draw(self, split: Split, count: int | None, *key: int | str) -> list[Task]:
         tasks = self.hooks.draw(list(self.budgets), split, count, *key)
@@ -87,16 +105,14 @@ class Pool:
         judging: Judging = "unchecked",
     ) -> list[Episode]:
         """An episode for each task and seed, in order. Raises if most were lost."""
-        done: dict[int, Episode] = {}
 
         def keep(job: int, episode: Episode) -> None:
             done[job] = episode
             if on_done:
                 on_done()
 
-        self.stream(policy, jobs, keep, judging=judging)
-        refuse_mostly_lost([(e.stop, e.error) for e in done.values() if e.reward is None], len(jobs))
-        return [done[job] for job in range(len(jobs))]
+        done: dict[int, Episode] = {}
+        return self.finish(self._add(Started(next(self._numbers), policy, jobs, judging, keep, episodes=done)))
 
     def stream(
         self,
@@ -105,61 +121,88 @@ class Pool:
         on_done: Callable[[int, Episode], object],
         patches: Patches | None = None,
         judging: Judging = "unchecked",
+        scored: int | None = None,
     ) -> None:
-        """Hands over each episode, with its job's number, as it ends. Raises if the server or every device is down."""
-        queue, unanswered = deque(enumerate(jobs)), 0
+        """Hands over each episode, with its job's number, as it ends. Raises if the server or every device is down.
 
-        async def work(device: int, batcher: Batcher) -> None:
-            nonlocal unanswered
-            while queue and device not in self._bench:
-                job, (task, seed) = entry = queue.popleft()
-                try:
-                    ask = partial(batcher.ask, job)
-                    episode = await self._play(
-                        self.envs[device], policy, ask, task, seed, patches or Patches(), judging
-                    )
-                except DeviceLostError as error:
-                    queue.appendleft(entry)
-                    self._bench.set_aside(device, str(error))
-                    break
-                on_done(job, episode)
-                self._bench.report(device, episode)
-                failed = episode.stop == StopReason.NO_VERDICT or (
-                    episode.stop == StopReason.SERVER_ERROR and not episode.steps
-                )
-                if (unanswered := unanswered + 1 if failed else 0) >= MAX_UNANSWERED:
-                    raise ServerError(f"the server failed {unanswered} episodes running: {episode.error}")
-            await batcher.leave()
+        Given `scored`, the number of episodes that had a score beforehand, it also raises early if most are lost.
+        """
+        batch = Started(next(self._numbers), policy, jobs, judging, on_done, patches or Patches(), scored)
+        self._wait(self._add(batch))
 
-        async def work_all(devices: list[int]) -> None:
-            batcher = Batcher(policy, len(devices), PATIENCE if isinstance(self.envs[0], BaseEnv) else None)
-            try:
-                async with asyncio.TaskGroup() as group:
-                    for device in devices:
-                        group.create_task(work(device, batcher))
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
+    def start(self, policy: Policy, jobs: Sequence[tuple[Task, int]], judging: Judging = "unchecked") -> Started:
+        """Queue the jobs behind those that were started before, and return at once."""
+        return self._add(Started(next(self._numbers), policy, list(jobs), judging))
 
-        if jobs:
-            self.hooks.preflight()
-        self._bench.next_round()
-        while queue:  # again only if a device was lost after the others had left
-            devices = self._bench.usable()[: len(queue)]
-            self.envs += [self._make(i) for i in range(len(self.envs), devices[-1] + 1)]
-            self.runner.run(work_all(devices))
+    def finish(self, started: Started) -> list[Episode]:
+        """What `run` would give. Other batches advance meanwhile."""
+        self._wait(started)
+        refuse_mostly_lost(started.lost, len(started.jobs))
+        return [started.episodes[job] for job in range(len(started.jobs))]
 
-    async def _play(
-        self, env: Env, policy: Policy, ask: Ask, task: Task, seed: int, patches: Patches, judging: Judging
-    ) -> Episode:
-        judge = self.judge if judging == "all" or self.hooks.judged(task.template) else None
-        if isinstance(env, BaseEnv):
-            env.tree_need = "optional" if judge and policy.tree_need == "none" else policy.tree_need
-        if judging == "none":
+    def cancel(self, started: Started) -> None:
+        """Drop its queued jobs and its running episodes."""
+        self.runner.run(self._drop(started))
+
+    def meanwhile(self, function: Callable[[], T]) -> T:
+        """Call a blocking function, which must not use the pool, on another thread while episodes advance."""
+
+        async def ended() -> None:
+            await asyncio.get_running_loop().run_in_executor(thread, lambda: None)  # it queues behind the function
+
+        if not self._dispatcher.batches:
+            return function()
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(function)
+            self.runner.run(ended())
+            return result.result()
+
+    def health(self) -> dict[str, int]:
+        """How many devices are `busy`, `idle` and `quarantined`, and how often an episode has been `restarted`."""
+        busy, usable = len(self._dispatcher.busy), len(self._dispatcher.quarantine.usable)
+        counts = {"busy": busy, "idle": usable - busy, "quarantined": self.settings.size - usable}
+        return counts | {"restarted": self._dispatcher.restarted}
+
+    def quarantined(self) -> dict[int, str]:
+        """The reason for each device that is set aside, by its index."""
+        return dict(self._dispatcher.quarantine.reasons)
+
+    def _add(self, batch: Started) -> Started:
+        if len(self._dispatcher.batches) >= MAX_BATCHES:
+            raise ConfigError(f"at most {MAX_BATCHES} batches of episodes may be under way at once")
+        if batch.jobs:
+            self._devices.preflight()
+            self._dispatcher.add(batch)
+        else:
+            batch.over.set()
+        return batch
+
+    def _wait(self, batch: Started) -> None:
+        try:
+            if not batch.over.is_set():
+                self.runner.run(batch.over.wait())
+        finally:
+            if batch.playing or not batch.over.is_set():
+                self.cancel(batch)
+        if batch.error:
+            raise batch.error
+
+    async def _drop(self, *batches: Started) -> None:
+        for batch in batches:
+            self._dispatcher.end(batch, ValueError("this batch of episodes was cancelled"))
+        if playing := [task for batch in batches for task in batch.playing]:
+            await asyncio.wait(playing)
+
+    def _on_join(self) -> None:
+        self._dispatcher.quarantine.release(*self.quarantined())
+
+    async def _play(self, batch: Started, job: Job, device: int, lease: Lease, ask: Ask) -> Episode:
+        policy, template = batch.policy, job.task.template
+        judge = self.judge if batch.judging == "all" or self.hooks.judged(template) else None
+        need = getattr(policy, "tree_need", "optional")
+        await lease.begin()
+        env = await self._devices.open(device, "optional" if judge and need == "none" else need, policy)
+        if batch.judging == "none":
             judge = _Unscored()
-        for _ in range(1 + self.settings.retries):
-            episode = await run_episode(
-                env, ask, task, seed, self.budgets[task.template], self.settings, patches, judge
-            )
-            if episode.stop != StopReason.ENV_ERROR:
-                break
-        return episode
+        budget = self.budgets[template]
+        return await run_episode(env, ask, job.task, job.seed, budget, self.settings, batch.patches, judge, lease.call)

@@ -32,7 +32,7 @@ class _Fleet:
 
     def __init__(self, settings: EmulatorSettings, count: int) -> None:
         self._settings, self._count = settings, count
-        self._lock, self._checked = threading.Lock(), False
+        self._lock, self._checked = threading.Lock(), not count
 
     def check(self) -> None:
         with self._lock:
@@ -48,7 +48,10 @@ _fleets = WeakValueDictionary[tuple[int, int], _Fleet]()
 
 
 class EmulatorEnv(BaseEnv):
-    """`make` builds the inner environment from an address, again whenever the device loses what it had set up."""
+    """`make` builds the inner environment from an address, again whenever the device loses what it had set up.
+
+    `count` is how many emulators the machine must have room for. With 0, it is not checked.
+    """
 
     def __init__(self, settings: EmulatorSettings, count: int, make: Callable[[str], Env]) -> None:
         self._settings, self._make = settings, make

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import socket
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -30,33 +31,38 @@ def check_kvm() -> None:
         raise ConfigError(f"emulators need {KVM}, which is missing; {KVM_FIX}")
 
 
-def check_memory(count: int, each_gb: float) -> None:
+def check_memory(count: int, each_gb: float) -> int:
     available = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]
-    _check_room("memory", 1024 * int(available), count, each_gb)
+    return _check_room("memory", 1024 * int(available), count, each_gb)
 
 
-def check_disk(count: int, each_gb: float, root: Path) -> None:
+def check_disk(count: int, each_gb: float, root: Path) -> int:
     """`root` is the engine's folder. If it is hidden from this user, its nearest visible parent stands for it."""
     visible = next(folder for folder in (root, *root.parents) if os.access(folder, os.F_OK))
-    _check_room("disk", shutil.disk_usage(visible).free, count, each_gb)
+    return _check_room("disk", shutil.disk_usage(visible).free, count, each_gb)
 
 
-def _check_room(kind: str, free: int, count: int, each_gb: float) -> None:
+def _check_room(kind: str, free: int, count: int, each_gb: float) -> int:
+    """How many would fit."""
     if free < count * each_gb * 1e9:
         fewer = f"set env.devices={fits}" if (fits := int(free / 1e9 / each_gb)) else "use a larger machine"
         raise ConfigError(
             f"env.devices={count} needs {count * each_gb:g} GB of {kind}, and Docker has {free / 1e9:.1f} GB; "
             f"free some, {fewer}, or lower env.emulators.{kind}_gb if the image needs less"
         )
+    return int(free / 1e9 / each_gb) if each_gb else sys.maxsize
 
 
 def adb_server(settings: EmulatorSettings) -> Server:
     return parse_address(f"{ports.LOOPBACK}:{settings.adb_port}/" if settings.adb_port else None)[0]
 
 
-def check_host(settings: EmulatorSettings, count: int) -> None:
-    """The engine, KVM, memory, disk, the image and the adb server. Every problem is reported, a line each."""
-    image, problems = settings.full_image, []
+def check_host(settings: EmulatorSettings, count: int) -> int:
+    """The engine, KVM, memory, disk, the image and the adb server. Every problem is reported, a line each.
+
+    Returns how many emulators there is room for.
+    """
+    image, problems, room = settings.full_image, [], sys.maxsize
     with engine.connect(ConfigError) as client:
         if urlsplit(client.api.base_url).hostname not in _LOCAL:
             raise ConfigError(
@@ -83,11 +89,13 @@ def check_host(settings: EmulatorSettings, count: int) -> None:
         checks.append(adb_server(settings).states)
     for check in checks:
         try:
-            check()
+            if isinstance(fits := check(), int):
+                room = min(room, fits)
         except (ConfigError, EnvError) as error:
             problems.append(str(error))
     if problems:
         raise ConfigError("\n".join(problems))
+    return room
 
 
 def exposures(settings: EmulatorSettings) -> list[str]:

@@ -1,0 +1,199 @@
+"""A pool's devices, spread over the nodes of a Ray cluster as they come and go."""
+
+import asyncio
+import itertools
+import logging
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tapwise.cluster.clock import Clock, abandon
+from tapwise.cluster.placement import Node, choose, reaching
+from tapwise.cluster.remote import RemoteEnv, RemoteEnvWithExpert
+from tapwise.cluster.settings import ClusterSettings
+from tapwise.cluster.worker import Worker
+from tapwise.core import ConfigError, DeviceLostError, EnvError
+from tapwise.envs.base import BaseEnv, Env, TreeNeed
+from tapwise.envs.settings import EnvSettings
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0  # between looks at the list of nodes
+SHUN_SECONDS = 30  # doubled each time that a node fails, up to 64 times this
+SURVEY_SECONDS = 300  # before a node that was unfit is looked at again
+MAX_STARTS = 3  # workers that a device tries in a row
+
+
+class _Stay(NamedTuple):
+    node: Node
+    worker: Worker
+    key: int
+
+
+class Fleet:
+    """`sample` is an environment like the others, which plays no episode. `on_join` hears of each new node."""
+
+    def __init__(
+        self,
+        ray: Any,
+        cluster: ClusterSettings,
+        settings: EnvSettings,
+        make: Callable[[int], Env] | None,
+        sample: Env,
+        clock: Clock,
+        on_join: Callable[[], object],
+    ) -> None:
+        self._ray, self._cluster, self._settings, self._clock, self._on_join = ray, cluster, settings, clock, on_join
+        self._make, self._sample, self._budgets = (
+            make or partial(settings.make, checked=True),
+            sample,
+            sample.templates(),
+        )
+        self._nodes: dict[str, Node] = {}
+        self._surveys: dict[str, asyncio.Task[None]] = {}
+        self._unfit: dict[str, str] = {}  # the reason, by node
+        self._stays: dict[int, _Stay] = {}
+        self._keys, self._asked_expert = itertools.count(), set[int]()
+        self._driver_ip = ""
+        self._opening: asyncio.Task[None] | None = None
+        self._polling: asyncio.Task[None] | None = None
+
+    def preflight(self) -> None:
+        """Each worker does it, on the machine that matters."""
+
+    async def open(self, device: int, tree_need: TreeNeed, policy: object) -> Env:
+        self._opening = self._opening or asyncio.create_task(self._open())
+        await asyncio.shield(self._opening)
+        for _ in range(MAX_STARTS):
+            stay = await self._place(device)
+            if await stay.worker.sound():
+                kind = RemoteEnvWithExpert if hasattr(self._sample, "expert") else RemoteEnv
+                shared = self._budgets, isinstance(self._sample, BaseEnv), self._asked_expert
+                return kind(stay.worker, stay.key, device, tree_need, *shared, id(policy))
+        raise DeviceLostError(f"no worker would start; on {stay.worker.place}, {stay.worker.death.result()}")
+
+    def discard(self, device: int) -> Coroutine[Any, Any, None]:
+        if stay := self._stays.pop(device, None):
+            stay.worker.devices.discard(device)
+        return self._close(stay)
+
+    def worker_died(self, device: int) -> bool:
+        return device in self._stays and self._stays[device].worker.death.done()
+
+    def lost(self, device: int) -> bool:
+        if stay := self._stays.get(device):
+            self._shun(stay.node)
+        return sum(node.room > 0 for node in self._nodes.values()) > 1
+
+    async def close(self) -> None:
+        for task in filter(None, [self._opening, self._polling, *self._surveys.values()]):
+            abandon(task)
+        workers = [worker for node in self._nodes.values() for worker in node.workers]
+        try:
+            await asyncio.gather(*(worker.check() for worker in workers if worker.started.done()))  # their last notes
+        finally:
+            for worker in workers:
+                worker.kill("the pool was closed", quietly=True)
+
+    async def _open(self) -> None:
+        """All start together, so that a simulator's first batches do not depend on which worker is up first."""
+        await self._poll()
+        await asyncio.gather(*(node.workers[0].started for node in self._nodes.values() if node.workers))
+        await asyncio.sleep(0)
+        if all(name in self._unfit for name in self._nodes):
+            reasons = "".join(f"\n{reason}" for reason in list(dict.fromkeys(self._unfit.values()))[:5])
+            raise ConfigError(
+                f"no node of the cluster can hold a device{':' + reasons if reasons else ', or has a CPU'}"
+            )
+        self._polling = asyncio.create_task(self._keep_polling())
+        for device in range(self._settings.size):
+            if node := choose(self._reaching(device), None, self._clock.now):
+                self._settle(device, node)
+        await asyncio.gather(*(stay.worker.started for stay in self._stays.values()))
+
+    async def _keep_polling(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            with suppress(self._ray.exceptions.RayError):
+                await self._poll()
+
+    async def _poll(self) -> None:
+        rows = {row["NodeID"]: row for row in await asyncio.to_thread(self._ray.nodes) if row["Alive"]}
+        self._driver_ip = self._driver_ip or rows[self._ray.get_runtime_context().get_node_id()]["NodeManagerAddress"]
+        for name in self._nodes.keys() - rows.keys():
+            abandon(self._surveys.pop(name))
+            self._unfit.pop(name, None)
+            for worker in self._nodes.pop(name).workers:
+                worker.kill("its node left the cluster")
+        for name, row in rows.items():
+            if name not in self._nodes and (cpus := row["Resources"].get("CPU")):
+                node = self._nodes[name] = Node(name, row["NodeManagerAddress"], row["NodeManagerHostname"], cpus)
+                self._surveys[name] = asyncio.create_task(self._survey(node, self._spawn(node)))
+
+    async def _survey(self, node: Node, worker: Worker) -> None:
+        """Learns from its first worker whether the node can hold devices, and how many."""
+        while True:
+            await asyncio.shield(worker.started)
+            if worker.room:
+                break
+            if worker.refusal:
+                if node.id not in self._unfit:
+                    log.info("%s gets no devices: %s", worker.place, worker.refusal)
+                self._unfit[node.id] = f"{node.hostname}: {worker.refusal}"
+            await asyncio.sleep(SURVEY_SECONDS if worker.refusal else POLL_SECONDS)
+            worker = self._spawn(node)
+        self._unfit.pop(node.id, None)
+        node.room = worker.room
+        if self._settings.emulators and node.room < sys.maxsize:
+            node.weight = node.room
+        self._on_join()
+
+    def _spawn(self, node: Node) -> Worker:
+        path = [str(Path(entry).absolute()) for entry in sys.path]
+        start = str(Path.cwd()), path, self._settings, self._ray.cloudpickle.dumps(self._make), not node.room
+        worker = Worker(self._ray, self._cluster, self._clock, node.id, f"{node.hostname} ({node.id[:8]})", *start)
+        worker.death.add_done_callback(lambda _: self._shun(node) if node.room else None)
+        node.workers = [other for other in node.workers if not other.death.done()] + [worker]
+        return worker
+
+    def _shun(self, node: Node) -> None:
+        if node.shunned_until <= self._clock.now:
+            node.shunned_until = self._clock.now + SHUN_SECONDS * 2 ** min(node.failures, 6)
+            node.failures += 1
+
+    def _reaching(self, device: int) -> list[Node]:
+        return reaching(list(self._nodes.values()), self._settings, device, self._driver_ip)
+
+    def _settle(self, device: int, node: Node) -> _Stay:
+        free = (w for w in node.workers if not w.death.done() and len(w.devices) < self._cluster.devices_per_actor)
+        worker = next(free, None) or self._spawn(node)
+        worker.devices.add(device)
+        self._stays[device] = stay = _Stay(node, worker, next(self._keys))
+        return stay
+
+    async def _place(self, device: int) -> _Stay:
+        """A device moves only between episodes."""
+        if self.worker_died(device):
+            await self.discard(device)
+        deadline = self._clock.now + self._cluster.node_timeout
+        while not any(node.room for node in self._nodes.values()):
+            if self._clock.now > deadline:
+                raise EnvError(f"no node that can hold a device has joined within {self._cluster.node_timeout:g} s")
+            await asyncio.sleep(POLL_SECONDS)
+        stay = self._stays.get(device)
+        if not (node := choose(self._reaching(device), stay.node if stay else None, self._clock.now)):
+            raise DeviceLostError("no node that can reach it has room for it")
+        if stay and node is stay.node:
+            return stay
+        closing = asyncio.create_task(self.discard(device))
+        stay = self._settle(device, node)
+        await self._clock.wait(closing, self._settings.time_limits()["step"])
+        abandon(closing)
+        return stay
+
+    async def _close(self, stay: _Stay | None) -> None:
+        if stay and stay.worker.started.done() and not stay.worker.death.done():
+            await stay.worker.call("close", stay.key)

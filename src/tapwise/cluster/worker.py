@@ -1,0 +1,110 @@
+"""The driver's end of one actor: its calls, its health checks and its death."""
+
+import asyncio
+import logging
+from typing import Any
+
+from tapwise.cluster.actor import DeviceActor
+from tapwise.cluster.clock import Clock, abandon
+from tapwise.cluster.settings import ClusterSettings
+from tapwise.core import EnvError, TapwiseError
+
+log = logging.getLogger(__name__)
+
+START_SECONDS = 300
+CHECK_SECONDS = 1.0  # between health checks
+
+
+class Worker:
+    """Ray neither restarts the actor nor retries a call, so no step can be carried out twice."""
+
+    def __init__(self, ray: Any, cluster: ClusterSettings, clock: Clock, node_id: str, place: str, *start: Any) -> None:
+        self._ray, self._timeout, self._clock, self.place = ray, cluster.health_timeout, clock, place
+        options = {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
+        self._actor = (
+            ray.remote(**options, max_concurrency=4 * cluster.devices_per_actor + 16)(DeviceActor)
+            .options(label_selector={"ray.io/node-id": node_id})
+            .remote()
+        )
+        self.devices: set[int] = set()
+        self.death: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # its cause
+        self.refusal: TapwiseError | None = None
+        self.room = 0
+        self._heard = 0.0
+        self.started = asyncio.create_task(self._start(start))
+        self._watching = asyncio.create_task(self._watch())
+
+    async def call(self, name: str, *arguments: Any) -> Any:
+        if not self.death.done():
+            reference = self._actor.call.remote(name, *arguments)
+            answer = asyncio.wrap_future(reference.future())
+            try:
+                await asyncio.wait([answer, self.death], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                abandon(answer)
+            if not answer.cancelled():
+                return self._unpack(answer.result)
+        raise self._died()
+
+    def call_now(self, name: str, *arguments: Any) -> Any:
+        """Blocks the event loop."""
+        if self.death.done():
+            raise self._died()
+        return self._unpack(lambda: self._ray.get(self._actor.call.remote(name, *arguments), timeout=self._timeout))
+
+    async def sound(self) -> bool:
+        """Asks, unless it has just answered: it may have died while the event loop rested."""
+        await asyncio.shield(self.started)
+        if not self.death.done() and asyncio.get_running_loop().time() - self._heard > 2 * CHECK_SECONDS:
+            await self.check()
+        return not self.death.done()
+
+    async def check(self) -> None:
+        for level, line in await self._within(self._timeout, "answer a health check", "notes") or ():
+            log.log(level, "%s: %s", self.place, line)
+
+    def kill(self, cause: str, quietly: bool = False) -> None:
+        if not self.death.done():
+            self.death.set_result(cause)
+            self._ray.kill(self._actor)
+            if self.devices and not quietly:
+                log.warning("%s; its %d devices are replaced", self._died(), len(self.devices))
+
+    def _died(self) -> EnvError:
+        return EnvError(f"a worker on {self.place} was lost: {self.death.result()}")
+
+    def _unpack(self, result: Any) -> Any:
+        try:
+            value = result()
+        except self._ray.exceptions.RayTaskError:
+            raise  # a bug in the environment, with its traceback
+        except self._ray.exceptions.RayError as error:
+            self.kill("its process died" if isinstance(error, self._ray.exceptions.RayActorError) else repr(error))
+            raise self._died() from None
+        self._heard = asyncio.get_running_loop().time()
+        if isinstance(value, TapwiseError):
+            raise value
+        return value
+
+    async def _within(self, seconds: float, what: str, name: str, *arguments: Any) -> Any:
+        """None if the worker is dead afterwards."""
+        call = asyncio.create_task(self.call(name, *arguments))
+        try:
+            if not await self._clock.wait(call, seconds):
+                self.kill(f"it did not {what} within {seconds:g} s")
+        finally:
+            abandon(call)
+        return None if self.death.done() else call.result()
+
+    async def _start(self, arguments: tuple[Any, ...]) -> None:
+        try:
+            self.room = await self._within(START_SECONDS, "start", "start", *arguments) or 0
+        except (TapwiseError, self._ray.exceptions.RayTaskError) as error:
+            self.refusal = error if isinstance(error, TapwiseError) else TapwiseError(str(error))
+            self.kill(str(error))
+
+    async def _watch(self) -> None:
+        await asyncio.wait([self.started])
+        while not self.death.done():
+            await self.check()
+            await asyncio.wait([self.death], timeout=CHECK_SECONDS)
