@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import zlib
 from contextlib import asynccontextmanager
 
 from engine_stand_in import StandIn
@@ -11,6 +12,7 @@ from tapwise.core import Observation, Screenshot, Task
 from tapwise.core.types import Turn
 from tapwise.engines.base import make_engine
 from tapwise.engines.settings import RolloutSettings
+from tapwise.envs.sim import SimEnv
 from tapwise.models.settings import ModelSettings
 from tapwise.models.vlm import Vlm
 from tapwise.policies.settings import choose_dialect
@@ -84,3 +86,14 @@ def hurry(engine, index, **limits):
 
 async def until_ready(engine, index):
     await engine._wanted.changes.until(lambda: engine._replicas[index].ready)
+
+
+class Arbitrary(SimEnv):
+    """Rewards half of all replies, so that every update moves even a model that can do nothing."""
+
+    async def step(self, reply):
+        self.liked = zlib.crc32(reply.text.encode(errors="replace")) % 2
+        return await super().step(reply)
+
+    async def score(self):
+        return float(self.liked)

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 import os
-import signal
 import struct
 import subprocess
 import sys
@@ -138,15 +137,13 @@ def _image_tokens(url):
 
 
 async def main():
-    """Like the engines it has a child, and it prints its settings. This child even leaves its process group."""
+    """Like the engines it has a child, and it prints its settings. With --stray, the child leaves its group."""
     token = os.environ.get("VLLM_API_KEY") or os.environ["SGLANG_ADMIN_API_KEY"]
-    child = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"], start_new_session=True)
+    child = subprocess.Popen(["sleep", "3600"], start_new_session="--stray" in sys.argv)
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
     print(json.dumps({"pid": os.getpid(), "child": child.pid, "token": token, "gpus": gpus, "argv": sys.argv}))
     if "--fail" in sys.argv:
-        child.kill()
         sys.exit("CUDA out of memory")
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     server = StandIn(token)
     server.port = int(sys.argv[sys.argv.index("--port") + 1])
     await server.listen()

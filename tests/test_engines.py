@@ -343,6 +343,15 @@ async def test_servers_sleep_only_on_shared_gpus(tmp_path, name, shared):
         assert servers[1].asleep == shared
 
 
+@both
+@in_a_loop
+async def test_a_server_that_an_earlier_run_left_asleep_is_woken(tmp_path, name):
+    async with stand_ins() as (server,):
+        server.asleep = True
+        async with running(tmp_path, engine=name, urls=[server.url]) as engine:
+            assert await ask(engine) == [0]
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [

@@ -56,7 +56,7 @@ def processes(start):
 async def test_replicas_get_their_gpus_and_leave_no_process_even_frozen(tmp_path, caplog, name):
     caplog.set_level(logging.INFO, "tapwise")
     logging.getLogger("tapwise.engines").addHandler(caplog.handler)
-    settings = {"engine": name, "command": COMMAND, "replicas": 2, "gpus": [4, 5, 6, 7], "args": ["--last"]}
+    settings = {"engine": name, "command": COMMAND, "replicas": 2, "gpus": [4, 5, 6, 7], "args": ["--stray"]}
     try:
         async with running(tmp_path, **settings) as engine:
             assert await ask(engine, turn(0), turn(1)) == [0, 0]
@@ -71,7 +71,7 @@ async def test_replicas_get_their_gpus_and_leave_no_process_even_frozen(tmp_path
     assert (first["gpus"], second["gpus"], first["token"]) == ("4,5", "6,7", "***")
     flags = " ".join(first["argv"])
     assert "-size 2 " in flags and "--dtype bfloat16" in flags and "--host 127.0.0.1" in flags
-    assert flags.endswith("--last") and f"pid {first['pid']}," in caplog.text
+    assert flags.endswith("--stray") and f"pid {first['pid']}," in caplog.text
 
 
 @in_a_loop
@@ -111,7 +111,7 @@ async def test_a_replica_is_not_restarted_while_the_learner_has_its_gpus(tmp_pat
 
 
 def test_a_server_and_its_children_do_not_outlive_a_killed_driver(tmp_path):
-    with subprocess.Popen([sys.executable, "-c", DRIVER, tmp_path / "servers", *COMMAND]) as driver:
+    with subprocess.Popen([sys.executable, "-c", DRIVER, tmp_path / "servers", *COMMAND, "--stray"]) as driver:
         try:
             everyone = processes(start := wait_for(lambda: starts(tmp_path))[0])
             os.kill(start["pid"], signal.SIGSTOP)
