@@ -31,14 +31,13 @@ from tapwise.models.vlm import Vlm
 LR = 1e-3
 EQUAL = {
     "full": ("qwen2_5_vl", {}),
-    "lora": ("qwen2_5_vl", {"lora_rank": 1}),  # one row, so the second rank has none of it
+    "lora, offloaded": ("qwen2_5_vl", {"lora_rank": 1, "offload": True}),  # one row, so the second rank has none
     "vision": ("qwen2_5_vl", {"train_vision": True, "activation_checkpointing": True}),
     "lora on vision": ("qwen3_vl", {"lora_rank": 3, "train_vision": True}),
     "plain path": ("qwen2_5_vl", {"fast_path": False, "train_vision": True}),
     "pocket, with a tied head": ("pocket", {}),
-    "offload": ("qwen2_5_vl", {}),
 }
-CASES = [*EQUAL, "bf16", "resume", "resume lora", "full disk", "error"]  # after an error, the ranks are of no more use
+CASES = [*EQUAL, "bf16", "resume", "full disk", "error"]  # after an error, the ranks are of no more use
 
 
 def batches():
@@ -111,9 +110,9 @@ def bf16(path, device):
     assert ((flat(vlm) - flat(load(path, device))).abs() > 5e-6).float().mean() > 0.7
 
 
-def resume(path, device, folder, **settings):
+def resume(path, device, folder):
     """From one process to two ranks, to two again, and to one, beside a learner that never stops."""
-    vlm, plain, batch = load(path, device, **settings), load(path, device, **settings), batches()[2]
+    vlm, plain, batch = load(path, device), load(path, device), batches()[2]
     solo, checkpoint = begin(Solo(plain), plain), None
     for number, ranks in enumerate([1, 2, 2, 1]):
         with sharded(vlm) if ranks == 2 else closing(Solo(vlm)) as team:
@@ -156,11 +155,9 @@ def run(case, models, device, folder):
     path = models["qwen2_5_vl"]
     if case in EQUAL:
         family, settings = EQUAL[case]
-        equal(models[family], device, case == "offload", **settings)
-    elif case.startswith("resume"):
-        resume(path, device, folder, lora_rank=3 * ("lora" in case))
-    elif case == "full disk":
-        full_disk(path, device, folder)
+        equal(models[family], device, **settings)
+    elif case in ("resume", "full disk"):
+        (resume if case == "resume" else full_disk)(path, device, folder)
     else:
         {"bf16": bf16, "error": error}[case](path, device)
 

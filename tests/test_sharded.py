@@ -3,10 +3,10 @@
 import json
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -20,10 +20,13 @@ from tiny import noise, prompts
 from tapwise.core import CheckpointError
 from tapwise.core.errors import LearnerLostError
 from tapwise.core.types import Message, Sample
+from tapwise.interop.checkpoints.merge import merge_checkpoint
+from tapwise.interop.checkpoints.reading import Source
 from tapwise.learner import parcels
 from tapwise.learner.shares import balance, rows_of
 from tapwise.learner.state import read_state, write_state
 from tapwise.learner.team import Solo
+from tapwise.models.folders import POCKET, read
 
 TESTS = Path(__file__).parent
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs"))]
@@ -77,22 +80,17 @@ def test_a_screenshot_travels_once_while_it_is_held_and_keeps_its_digest(monkeyp
     assert sent == [2, 0, 3, 1]
 
 
-@contextmanager
-def torchrun(*arguments):
-    command = [sys.executable, TESTS / "loopback_torchrun.py", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        try:
-            yield process
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                for own in [*psutil.Process(process.pid).children(), process] if process.poll() is None else ():
-                    own.kill()
-
-
 def outcome(*arguments):
-    with torchrun(*arguments) as process:
-        output = process.communicate(timeout=1800)[0]
-        return process.returncode, output
+    """torchrun's exit status and output."""
+    command = [sys.executable, TESTS / "loopback_torchrun.py", *map(str, arguments)]
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            output = process.communicate(timeout=1800)[0]
+        except BaseException:
+            for own in [*process.children(), process]:
+                own.kill()
+            raise
+    return process.returncode, output
 
 
 def gone(pid):
@@ -112,25 +110,46 @@ def test_two_ranks_update_as_one_process_does(tiny_model, tmp_path, device):
         assert not (failure := (tmp_path / f"{case}.txt").read_text()), f"{case}: {failure}"
 
 
-FROZEN = """
+ATTEMPTS = """
 import os, signal
-from tapwise.learner.settings import is_follower
-from tapwise.learner import torchrun
-if is_follower():
+from tapwise.learner import settings, torchrun
+if settings.is_follower():
     torchrun.follow()
 with torchrun.leading():
-    (led,) = torchrun._led
-    print("frozen", led.processes[1][1], flush=True)
-    os.kill(led.processes[1][1], signal.SIGSTOP)
-    led.timeout = 1
+    (led,), attempt = torchrun._led, os.environ["TORCHELASTIC_RESTART_COUNT"]
+    print("follower", led.processes[1][1], flush=True)
+    if attempt == "0":
+        os.kill(led.processes[1][1], signal.SIGSTOP)
+        led.timeout = 1
+    if attempt == "1":
+        raise SystemExit("the recipe is refused")
 """
 
 
-def test_under_torchrun_a_frozen_rank_is_noticed_and_killed(tmp_path):
-    (script := tmp_path / "frozen.py").write_text(FROZEN)
-    status, output = outcome("--shutdown-timeout=9999", script)
-    assert status and "rank 1 has been silent" in output
-    assert gone(int(output.split("frozen ")[1].split()[0]))
+def test_followers_end_when_frozen_or_when_the_driver_fails_or_has_nothing_to_do(tmp_path):
+    (script := tmp_path / "attempts.py").write_text(ATTEMPTS)
+    status, output = outcome("--max-restarts=2", "--shutdown-timeout=9999", script)
+    assert status == 0 and "rank 1 has been silent" in output and "the recipe is refused" in output, output
+    assert [gone(int(pid)) for pid in re.findall(r"follower (\d+)", output)] == [True] * 3
+
+
+def test_a_run_under_torchrun_saves_shards_and_its_checkpoint_merges(tmp_path):
+    values = {"stages": ["sft", "rl"], "env.devices": 4, "data.demonstrations": 2, "sft.epochs": 1, "rl.updates": 1}
+    values |= {"rl.groups": 2, "rl.group_size": 2, "eval.episodes": 2, "sft.validate_every": 0, "rl.validate_every": 0}
+    flags = [f"--set={key}={value}" for key, value in values.items()]
+    status, output = outcome(
+        "-m", "tapwise", "train", "smoke", "--out", tmp_path / "run", "--set=model.device=cpu", *flags
+    )
+    assert status == 0, output
+    assert json.loads((tmp_path / "run" / "summary.json").read_text())["runtime"]["device"] == "2 x cpu"
+    last = max((tmp_path / "run" / "checkpoints").iterdir())
+    assert len(list(last.glob("learner-*-of-00002.safetensors"))) == 2
+    merge_checkpoint(Source(last), tmp_path / "merged")
+    merged, exported, start = (
+        read(folder).state_dict() for folder in (tmp_path / "merged", tmp_path / "run/model", POCKET)
+    )
+    torch.testing.assert_close(merged, exported, atol=0, rtol=0)
+    assert not torch.equal(merged["lm_head.weight"], start["lm_head.weight"])
 
 
 @pytest.mark.parametrize("device", DEVICES)

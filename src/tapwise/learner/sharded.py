@@ -113,6 +113,8 @@ class ShardedLearner(Learner):
         self._exchange()
 
     def _exchange(self) -> None:
+        if self._vlm.device.type == "cuda":  # offloaded rows may still be on their way to the GPU
+            torch.cuda.synchronize()
         for name, rows in local_weights(self._vlm).items() if self._reference else ():
             own = rows.clone()
             rows.copy_(self._reference[name])

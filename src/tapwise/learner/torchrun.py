@@ -171,7 +171,7 @@ class Followers:
 
     def meet(self) -> None:
         keys = [f"process/{rank}" for rank in range(self._member.world)]
-        self._watch(lambda: self._store.check(keys) or time.sleep(POLL_SECONDS), patient=True)
+        self._await_keys(keys, patient=True)
         self.processes = [tuple(json.loads(self._store.get(key))) for key in keys]
 
     def open(self, cuda: bool, timeout: float) -> None:
@@ -192,6 +192,13 @@ class Followers:
             raise portable(error, 0) from None
         self._broken, self._loaded = False, method != "unload"
         return future.result()
+
+    def _await_keys(self, keys: list[str], patient: bool) -> None:
+        def present() -> bool:
+            time.sleep(POLL_SECONDS)
+            return self._store.check(keys)
+
+        self._watch(present, patient)
 
     def _watch(self, done: Callable[[], Any], patient: bool) -> None:
         member, limit = self._member, max(self.timeout, START_SECONDS) if patient else self.timeout
@@ -220,8 +227,7 @@ class Followers:
                     self.call(_LEAVE, [()] * member.world)
                 self._broken = True
                 self._store.set("stop", "")
-                left = [f"left/{rank}" for rank in range(1, member.world)]
-                self._watch(lambda: not left or self._store.check(left) or time.sleep(POLL_SECONDS), patient=False)
+                self._await_keys(["stop", *(f"left/{rank}" for rank in range(1, member.world))], patient=False)
                 self._broken = False
             else:
                 self._store.set("timeout", str(_LAST_WORDS_SECONDS))
