@@ -61,8 +61,7 @@ class Loop:
             vlm.version = state.version
             stage.restore(state.stage_state, resume_from)
             vlm.path.forget()
-        context.pool.runner.run(context.engine.sleep())
-        context.team.begin(stage.objective, resume_from)
+        context.learner().begin(stage.objective, resume_from)
         if not resume_from:
             state.update = state.bad_updates = 0
             # RL that only does harm must not be handed on.
@@ -88,8 +87,9 @@ class Loop:
         state, context, started = self._state, self._context, time.monotonic()
         batch = stage.batch(state.update)
         collected = time.monotonic()
-        context.pool.runner.run(context.engine.sleep())
-        metrics = batch.metrics | _combined([context.team.update(samples, batch.lr) for samples in batch.minibatches])
+        team = context.learner()
+        steps = context.pool.meanwhile(lambda: [team.update(samples, batch.lr) for samples in batch.minibatches])
+        metrics = batch.metrics | _combined(steps)
         metrics |= {"collect_seconds": collected - started, "learn_seconds": time.monotonic() - collected}
         # The metrics describe the weights that the last applied update left.
         measured = state.update - state.bad_updates

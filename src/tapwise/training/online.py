@@ -1,7 +1,9 @@
 """Groups from live devices, with AdaGRPO's parts: SPA, replay, pruning and FCF."""
 
 import logging
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import astuple
 from functools import cache
 from pathlib import Path
 from random import Random
@@ -10,10 +12,11 @@ from typing import Any
 from tapwise.algorithms.credit import Rollout, Trajectory, prune_negatives, shaped_rewards
 from tapwise.algorithms.curriculum import Curriculum
 from tapwise.algorithms.replay import PositiveReplay
-from tapwise.core import Episode, Screenshot
+from tapwise.core import Episode, Screenshot, Task
 from tapwise.core.seeds import derive_seed
 from tapwise.core.types import Generation, Message
 from tapwise.data.writing import store_screenshot
+from tapwise.rollout.pool import Started
 from tapwise.training.rl import Group
 from tapwise.training.run_folder import failure_history
 from tapwise.training.stage import Context
@@ -22,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class Online:
+    """With `max_staleness`, later updates' episodes are started early, and play on while the learner works."""
+
     name, exhausted = "rl", False
 
     def __init__(self, context: Context) -> None:
@@ -30,21 +35,35 @@ class Online:
         self._replay = PositiveReplay(s.replay_size, s.replay_kappa, s.replay_gamma)
         self._curriculum = Curriculum(context.pool.draw("train", s.tasks, self._seed, "rl"), self._seed, s.fcf)
         self._mixed: dict[str, float] = {}
+        self._policy = context.engine.policy(s.temperature)
+        self._ahead = deque[tuple[list[Task], Started]]()  # for the next updates
+        self._owed = deque[list[Task]]()  # drawn ahead before the run was resumed, and so not yet played
+        context.stack.callback(self._cancel_ahead)
+
+    def _cancel_ahead(self) -> None:
+        for _, started in self._ahead:
+            self._context.pool.cancel(started)
+
+    def _start(self, update: int, first: int, count: int) -> tuple[list[Task], Started]:
+        context = self._context
+        tasks = self._owed.popleft() if self._owed and not first else self._curriculum.draw(count)
+        jobs = [
+            (task, derive_seed(self._seed, "rl", update, g, i))
+            for g, task in enumerate(tasks, first)
+            for i in range(self.settings.group_size)
+        ]
+        return tasks, context.pool.start(self._policy, jobs, "all" if context.recipe.judge.reward else "unchecked")
 
     def play(self, update: int, first: int, count: int) -> list[Group]:
         context, s = self._context, self.settings
         if not (update or first) and s.fcf and s.fcf_history:
             shared = self._curriculum.inherit(failure_history(s.fcf_history))
             log.info("rl: %d failing tasks of rl.fcf_history are in this pool; pools of one seed share tasks", shared)
-        tasks = self._curriculum.draw(count)
-        jobs = [
-            (task, derive_seed(self._seed, "rl", update, g, i))
-            for g, task in enumerate(tasks, first)
-            for i in range(s.group_size)
-        ]
-        policy = context.policy(s.temperature)
-        episodes = context.pool.run(policy, jobs, judging="all" if context.recipe.judge.reward else "unchecked")
-        groups = []
+        context.publish()
+        tasks, started = self._ahead.popleft() if self._ahead and not first else self._start(update, first, count)
+        for later in range(update + 1 + len(self._ahead), min(update + 1 + s.max_staleness, s.updates)):
+            self._ahead.append(self._start(later, 0, s.groups))
+        episodes, groups = context.pool.finish(started), []
         for g, task in enumerate(tasks):
             played = episodes[g * s.group_size : (g + 1) * s.group_size]
             if scored := [episode for episode in played if episode.reward is not None]:
@@ -67,7 +86,11 @@ class Online:
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
         tasks = {f"tasks_{name}": count for name, count in self._curriculum.counts().items()}
-        return {**self._mixed, "replay_buffer": len(self._replay.items), "epoch": self._curriculum.epoch, **tasks}
+        metrics = {**self._mixed, "replay_buffer": len(self._replay.items), "epoch": self._curriculum.epoch, **tasks}
+        if self.settings.max_staleness:
+            versions = [g.version for episode in episodes for step in episode.steps if (g := step.reply.generation)]
+            metrics["staleness"] = self._context.vlm.version - min(versions)
+        return metrics | {f"pool_{name}": count for name, count in self._context.pool.health().items()}
 
     def save(self, folder: Path) -> dict[str, Any]:
         def part(value: str | Screenshot) -> Any:
@@ -77,7 +100,8 @@ class Online:
             return vars(g) | {"prompt": [[message.role, [part(p) for p in message.parts]] for message in g.prompt]}
 
         replay = [vars(t) | {"steps": [step(g) for g in t.steps]} for t in self._replay.items]
-        return {"curriculum": self._curriculum.state(), "replay": replay}
+        ahead = [[astuple(task) for task in tasks] for tasks in (*(tasks for tasks, _ in self._ahead), *self._owed)]
+        return {"curriculum": self._curriculum.state(), "replay": replay, "ahead": ahead}
 
     def restore(self, state: dict[str, Any], folder: Path) -> None:
         @cache
@@ -95,3 +119,4 @@ class Online:
 
         self._replay.items = [Trajectory(**t | {"steps": tuple(map(step, t["steps"]))}) for t in state["replay"]]
         self._curriculum.restore(state["curriculum"])
+        self._owed = deque([Task(*task) for task in tasks] for tasks in state.get("ahead", ()))

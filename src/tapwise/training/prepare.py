@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from tapwise.dialects import Dialect
 from tapwise.engines.base import make_engine
 from tapwise.evaluation.live import play
 from tapwise.evaluation.recorded import warn_of_obstacles
+from tapwise.learner.settings import world_size
 from tapwise.policies import is_url, load_policy
 from tapwise.policies.local import within_processor_limit
 from tapwise.policies.scripted import SCRIPTS, ScriptedPolicy
@@ -29,6 +30,7 @@ from tapwise.training.settings import DataFile, EpisodeFile
 from tapwise.training.stage import Context
 
 if TYPE_CHECKING:
+    from tapwise.learner.team import Team
     from tapwise.models.vlm import Vlm
 
 log = logging.getLogger(__name__)
@@ -94,8 +96,6 @@ def load_context(
     out: Path,
     stack: ExitStack,
 ) -> Context:
-    """`stack` ends the learner's processes and the servers."""
-    from tapwise.learner.team import make_team
     from tapwise.models.folders import find
     from tapwise.models.vlm import Vlm
 
@@ -104,25 +104,34 @@ def load_context(
             load_policy(teacher, options=recipe.teacher)
         else:
             choose_dialect(recipe.teacher.dialect, find(teacher))
-    vlm = Vlm(recipe.model, recipe.seed)
+    elsewhere = world_size(recipe.learner) > 1 or recipe.learner.cpu_offload or recipe.asynchronous
+    idle = elsewhere and recipe.rollout.engine != "local"  # then this copy only encodes prompts and is saved
+    vlm = Vlm(recipe.model.model_copy(update={"device": "cpu"}) if idle else recipe.model, recipe.seed)
     dialect = choose_dialect(recipe.dialect.model_dump(exclude_unset=True), vlm.folder)
     dialect = within_processor_limit(dialect, vlm)
     examples = _expressible(examples, dialect)
     if "semi-online" in recipe.stages:
         warn_of_obstacles(episodes_of(examples), recipe.semi_online.rule, dialect)
     warn_of_obstacles([*chain(*recorded.values())], recipe.eval.rule, dialect)
-    team = stack.enter_context(closing(make_team(vlm, recipe.learner, recipe.cluster, recipe.seed, apart=False)))
+    team = start_team(recipe, vlm)
+    stack.callback(team.close)
     engine = make_engine(recipe.rollout, vlm, dialect, out)
     stack.callback(lambda: pool.runner.run(engine.close()))
-    context = Context(recipe, vlm, dialect, pool, examples, recorded, out, team, engine)
+    context = Context(recipe, vlm, dialect, pool, examples, recorded, out, team, engine, stack)
     _refuse_long(context)
     longest = max(first_prompts(context), key=vlm.encoder.length)
     if (length := vlm.encoder.length(longest)) > recipe.model.max_prompt_tokens:
         raise ConfigError(_too_long(f"a first prompt of {recipe.env.name}", length, vlm))
     tokens = team.rehearse(longest, reference=any(table.kl for table in recipe.rl_stages.values()))
-    runtime = ", ".join(vlm.runtime().values())
+    runtime = ", ".join(team.runtime().values())
     log.info("%s: %s; the largest micro-batch, %d tokens, fits in memory", recipe.model.path, runtime, tokens)
     return context
+
+
+def start_team(recipe: Recipe, vlm: "Vlm") -> "Team":
+    from tapwise.learner.team import make_team
+
+    return make_team(vlm, recipe.learner, recipe.cluster, recipe.seed, recipe.asynchronous, recipe.model)
 
 
 def record_demonstrations(context: Context) -> None:

@@ -86,8 +86,14 @@ class Recipe(Settings):
                 )
         if self.eval.sop and (self.eval.test_file or self.eval.validation_file):
             raise ValueError("eval.sop records its own episodes; leave it out, or test_file and validation_file")
+        if self.asynchronous and self.rollout.share_gpus:
+            raise ValueError("with rl.max_staleness the servers never sleep, so they cannot have rollout.share_gpus")
         make_dialect(self.dialect)
         return self
+
+    @property
+    def asynchronous(self) -> bool:
+        return "rl" in self.stages and self.rl.max_staleness > 0
 
     @property
     def rl_stages(self) -> dict[str, PolicySettings]:

@@ -111,8 +111,7 @@ class RlStage:
     def _valued(self, groups: list[Sequence[Rollout]]) -> list[Sequence[Rollout]]:
         if not self.objective.critic:
             return groups
-        self._context.pool.runner.run(self._context.engine.sleep())
-        values = self._context.team.values([step.prompt for group in groups for r in group for step in r.generations])
+        values = self._context.learner().values([g.prompt for group in groups for r in group for g in r.generations])
         return [[replace(r, values=tuple(values[g.prompt] for g in r.generations)) for r in group] for group in groups]
 
     def _samples(self, trajectories: list[Trajectory]) -> list[Sample]:

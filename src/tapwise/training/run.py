@@ -2,23 +2,30 @@
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tapwise.core import CheckpointError, InputError, TrainingStoppedError
+from tapwise.core.errors import LearnerLostError
 from tapwise.core.files import write_json
 from tapwise.evaluation.judge import make_judge
 from tapwise.evaluation.scores import versions
+from tapwise.learner.settings import is_follower, under_torchrun
+from tapwise.learner.torchrun import follow, leading
 from tapwise.rollout.pool import Pool
 from tapwise.training.dataset import fingerprint
-from tapwise.training.prepare import load_context, load_files, record_demonstrations
+from tapwise.training.prepare import load_context, load_files, record_demonstrations, start_team
 from tapwise.training.recipe import Recipe, key_of, load_recipe
 from tapwise.training.run_folder import FORMAT_VERSION, SUMMARY, RunFolder, State, failure_history, read_state
+from tapwise.training.stage import Context
 
 log = logging.getLogger(__name__)
 
+MAX_RESTARTS = 3  # of the learner, from one checkpoint
 _GO_ON = "to go on with other settings, make it the model.path of a run with a new --out"
 
 
@@ -27,16 +34,53 @@ def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | No
 
     `overrides` maps dotted keys, such as `rl.updates`, to values.
     """
-    plan, folder = load_recipe(recipe, overrides), RunFolder(Path(out))
-    with Pool(plan.env, judge=make_judge(plan.judge)) as pool, folder.locked(), ExitStack() as stack:
+    if is_follower():
+        follow()
+    with leading():
+        plan, folder = load_recipe(recipe, overrides), RunFolder(Path(out))
+        pool = Pool(plan.env, judge=make_judge(plan.judge), cluster=plan.cluster)
+        with pool, folder.locked(), ExitStack() as stack:
+            try:
+                return _train(plan, folder, pool, stack)
+            except TrainingStoppedError as error:
+                kept = "".join(f"\nThe last good checkpoint is {path}; {_GO_ON}" for path in folder.saved()[-1:])
+                raise TrainingStoppedError(f"training stopped: {error}{kept}") from None
+
+
+def _last(folder: RunFolder) -> tuple[Path | None, State]:
+    latest = next(reversed(folder.saved()), None)
+    return latest, read_state(latest) if latest else State()
+
+
+def _run_stages(context: Context, folder: RunFolder, data: str) -> State:
+    """A learner process that is lost takes its share of the weights along, so the run goes back to a checkpoint."""
+    from tapwise.training.loop import Loop
+    from tapwise.training.metrics import MetricsLog
+
+    losses = Counter[Path | None]()
+    while True:
+        latest, state = _last(folder)
+        if latest:
+            log.info("resuming from %s", latest)
         try:
-            return _train(plan, folder, pool, stack)
-        except TrainingStoppedError as error:
-            kept = "".join(f"\nThe last good checkpoint is {path}; {_GO_ON}" for path in folder.saved()[-1:])
-            raise TrainingStoppedError(f"training stopped: {error}{kept}") from None
+            with ExitStack() as stack:
+                if losses:
+                    folder.begin(context.recipe, data, state)
+                    context.pool.runner.run(context.engine.sleep())
+                team = start_team(context.recipe, context.vlm) if losses else context.team
+                stack.callback(team.close)
+                metrics = stack.enter_context(closing(MetricsLog(folder.path)))
+                Loop(replace(context, team=team, stack=stack), folder, state, metrics).run(latest)
+            return state
+        except LearnerLostError as error:
+            losses[latest := _last(folder)[0]] += 1
+            if under_torchrun() or losses[latest] > MAX_RESTARTS:
+                raise LearnerLostError(f"{error}\nThe same command again resumes the run") from None
+            log.warning("%s; starting the learner again", error)
 
 
 def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> dict[str, Any]:
+    recipe = folder.settled(recipe)
     examples, recorded = load_files(recipe, pool, probe=not folder.begun)
     data = fingerprint(examples, [episode for episodes in recorded.values() for episode in episodes])
     data += pool.hooks.fingerprint() or ""
@@ -45,8 +89,7 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> d
     if (folder.path / SUMMARY).exists() and not resized:
         log.info("%s is already finished", folder.path)
         return json.loads((folder.path / SUMMARY).read_bytes())
-    latest = next(reversed(folder.saved()), None)
-    state = read_state(latest) if latest else State()
+    latest, state = _last(folder)
     for name, updates in resized.items():
         if name in recipe.stages[: state.stage]:
             raise CheckpointError(f"{key_of(name)}.updates cannot change: {folder.path} has gone on to a later stage")
@@ -59,8 +102,6 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> d
 
     # Imported here, so that a refusal does not wait for torch.
     from tapwise.training.export import export
-    from tapwise.training.loop import Loop
-    from tapwise.training.metrics import MetricsLog
     from tapwise.training.report import draw_report
 
     context = load_context(recipe, pool, examples, recorded, folder.path, stack)
@@ -74,10 +115,8 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> d
         if not latest:  # nothing was trained, so the mended recipe may use the same folder
             folder.abandon()
         raise
-    if latest:
-        log.info("resuming from %s", latest)
-    with closing(MetricsLog(folder.path)) as metrics:
-        Loop(context, folder, state, metrics).run(latest)
+    state = _run_stages(context, folder, data)
+    pool.runner.run(context.engine.sleep())
     export(context)
     draw_report(folder.path, state.results)
     summary = {
@@ -85,7 +124,7 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> d
         "stages": state.results,
         "recipe": recipe.table() | {"dialect": context.dialect.settings.model_dump()},
         "step_limits": pool.budgets,
-        "runtime": context.vlm.runtime(),
+        "runtime": context.team.runtime(),
         "rollout": context.engine.describe(),
         "changes": changes,
         "versions": versions(),

@@ -117,6 +117,7 @@ class RlSettings(PolicySettings):
     negatives_per_positive: float = Field(default=2.0, ge=0)
     fcf: bool = True
     fcf_history: str | None = None  # an earlier run's RL checkpoint
+    max_staleness: int = Field(default=0, ge=0, le=16)  # updates that collecting may run ahead; 0: synchronous
 
     @classmethod
     def _implied(cls, algorithm: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the training loop needs from a stage, and what a stage gets."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -34,14 +35,23 @@ class Context:
     out: Path
     team: "Team"
     engine: Engine
+    stack: ExitStack  # closes when this attempt at the run ends
 
-    def policy(self, temperature: float = 0) -> Policy:
-        """The model as it now stands. Episodes under way go on with these weights too."""
+    def publish(self) -> None:
+        """Sample from the learner's present weights, in the episodes that are under way too."""
         self.team.pull()
         if self.recipe.rollout.share_gpus:
             self.team.rest()
         self.pool.runner.run(self.engine.load())
+
+    def policy(self, temperature: float = 0) -> Policy:
+        self.publish()
         return self.engine.policy(temperature)
+
+    def learner(self) -> "Team":
+        """With the servers out of its way."""
+        self.pool.runner.run(self.engine.sleep())
+        return self.team
 
     def examples_for(self, stage: str, max_episodes: int | None = None) -> list[Example]:
         """A step that is marked as harmful is not imitated, and stays in the history of later ones."""

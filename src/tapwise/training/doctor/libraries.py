@@ -11,8 +11,8 @@ def check_libraries() -> Findings:
     return {
         "torch": attempt(_torch, "run `pip install --force-reinstall torch`"),
         "CUDA": attempt(_cuda, _CUDA_FIX),
-        "flash-attn": _unused("flash-attn", "tapwise uses torch's own attention, and never flash-attn"),
-        "Ray": _unused("ray", "tapwise trains in one process, and does not use Ray yet"),
+        "flash-attn": _optional("flash-attn", "tapwise uses torch's own attention, and never flash-attn"),
+        "Ray": _optional("ray", "only cluster.address and learner.processes need it"),
     }
 
 
@@ -35,7 +35,7 @@ def _cuda() -> Result:
     return Result("ok", f"{torch.version.cuda}: " + ", ".join(f"{c.name} ({size(c.total_memory)})" for c in cards))
 
 
-def _unused(package: str, remark: str) -> Result:
+def _optional(package: str, remark: str) -> Result:
     """From the package's metadata, so that nothing of it is imported."""
     try:
         return Result("note", f"{metadata.version(package)} is installed; {remark}")
