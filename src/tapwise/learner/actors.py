@@ -39,13 +39,14 @@ class LearnerRank:
         return self._socket.getsockname()[1]
 
     def start(self, host: str, port: int, rank: int, world: int, cuda: bool, threads: int) -> Exception | None:
+        if ipaddress.ip_address(host).is_loopback:
+            os.environ["RES_OPTIONS"] = "attempts:0"  # the store would ask a name server about ::ffff:127.0.0.1
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(name, socket.if_indextoname(1))
         import torch
 
         from tapwise.learner.rank import Rank, join, portable
 
-        if ipaddress.ip_address(host).is_loopback:
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(name, socket.if_indextoname(1))
         torch.set_num_threads(threads)
         self._number, self._rank = rank, Rank(gpu=0)  # Ray shows each actor its own GPU alone
         try:

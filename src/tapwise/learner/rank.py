@@ -1,6 +1,7 @@
 """What a learner process does for the driver, whichever launcher started it."""
 
 import pickle
+import re
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,7 +31,8 @@ def join(store: dist.Store, rank: int, world: int, cuda: bool) -> None:
 def portable(error: Exception, rank: int) -> Exception:
     """A rank's error as the driver should raise it. A broken collective means that some other rank is gone."""
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error)):
-        return LearnerLostError(f"learner rank {rank} lost touch with another: {str(error).splitlines()[0]}")
+        cause = re.sub(r"^\[.*?\] |\. .*", "", str(error).partition("\n")[0])  # without gloo's source file and advice
+        return LearnerLostError(f"learner rank {rank} lost touch with another: {cause}")
     try:
         copy = pickle.loads(pickle.dumps(error))
     except Exception:
