@@ -54,7 +54,7 @@ class Library:
         (self.folder / f"{event}.fault").write_text(kind)
 
     def events(self, *names):
-        rows = map(json.loads, (self.folder / "events.jsonl").read_text().splitlines())
+        rows = map(json.loads, (self.folder / "events.jsonl").read_text().split("\n")[:-1])  # whole lines only
         return [row for row in rows if row["event"] in names]
 
     def table(self, devices=1, **options):

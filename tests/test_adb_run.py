@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 from chat_server import serving
+from waiting import until_blocked
 
 from tapwise.cli import main
 from tapwise.sim.adb import AdbServer
@@ -117,6 +118,7 @@ def test_ctrl_c_at_the_prompt_saves_the_episode(rig):
         while said.count(b"Do it?") < 2:
             said += (more := process.stderr.read1())
             assert more, said
+        until_blocked(process)
         process.send_signal(signal.SIGINT)
         assert b"Traceback" not in process.stderr.read() and process.wait()
     os.close(keys)

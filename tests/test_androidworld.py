@@ -1,17 +1,18 @@
 import json
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 from androidworld_bench import DONE, Library, play
+from waiting import until
 
 from tapwise.core import Action, ConfigError, EnvError, Observation, Reply, StopReason, Task
 from tapwise.core.seeds import SEEDS
 from tapwise.core.uitree import read_nodes
 from tapwise.envs.androidworld.catalogue import PACKAGES, TEMPLATES
 from tapwise.envs.androidworld.env import AndroidWorldEnv
+from tapwise.envs.androidworld.process import Worker
 from tapwise.envs.settings import EnvSettings
 from tapwise.evaluation import evaluate
 from tapwise.sim.adb import AdbServer
@@ -25,14 +26,6 @@ SOLVE, IDLE = Action("open", text="Settings"), Action("wait", time=0)
 def library(tmp_path, monkeypatch):
     with AdbServer(devices=2) as adb:
         yield Library(tmp_path, adb, monkeypatch)
-
-
-def until(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.01)
-    pytest.fail("it never happened")
 
 
 def gone(pid):
@@ -185,16 +178,24 @@ def test_a_dead_worker_is_replaced_and_the_episode_played_again(library, event, 
     ("knobs", "fault", "says"),
     [
         ({}, "die", "Segmentation fault"),
-        ({}, "hang", "no answer in 2 s"),
+        ({}, "hang", "in score: no answer in 0.2 s"),
         ({"broken": "check"}, None, "RuntimeError: check is broken"),
         ({"cat": "adb: device offline"}, None, "adb failed while the checker ran"),
     ],
 )
-def test_a_failure_while_scoring_is_no_zero(library, knobs, fault, says):
+def test_a_failure_while_scoring_is_no_zero(library, monkeypatch, knobs, fault, says):
+    def ask(worker, method, ask=Worker.ask, **arguments):
+        """The short time-out is only for the call that hangs."""
+        with monkeypatch.context() as patch:
+            if method != "score":
+                patch.setattr(worker, "_timeout", 600)
+            return ask(worker, method, **arguments)
+
+    monkeypatch.setattr(Worker, "ask", ask)
     library.set(**knobs)
     if fault:
         library.fail_once("check", fault)
-    table = library.table(**{"worker_timeout": 2} if fault == "hang" else {})
+    table = library.table(**{"worker_timeout": 0.2} if fault == "hang" else {})
     [episode] = play(table, [Task("MarkorEditNote", 30)], DONE)
     assert (episode.reward, episode.stop) == (None, StopReason.ENV_ERROR) and says in episode.error
 

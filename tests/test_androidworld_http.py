@@ -1,4 +1,5 @@
 import random
+import socket
 
 import pytest
 from androidworld_bench import DONE, Server, play
@@ -119,7 +120,8 @@ def test_what_cannot_work_is_refused(server):
 
 
 def test_a_server_that_has_stopped_is_set_aside():
-    with Server() as server:
-        pass
-    with pytest.raises(EnvError, match="no AndroidWorld server answers"):
-        play(server.table, [WIFI], DONE)
+    with socket.socket() as refusing:  # held, or another test's server could take the port
+        refusing.bind(("127.0.0.1", 0))
+        table = {"name": "androidworld-http", "addresses": [f"http://127.0.0.1:{refusing.getsockname()[1]}"]}
+        with pytest.raises(EnvError, match="no AndroidWorld server answers"):
+            play(table, [WIFI], DONE)

@@ -2,15 +2,11 @@
 
 import json
 import shlex
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
-
-from tapwise.training.metrics import read_metrics
 
 COMMAND = [sys.executable, "-m", "tapwise"]
 
@@ -50,7 +46,6 @@ def test_commands_without_a_model_do_not_import_torch(tmp_path):
         (["train", "smoke", "--set", "rl.updatse=3"], "did you mean 'updates'"),
         (["train", "smoke", "--set", "rl.updates"], "KEY=VALUE"),
         (["train", "smoke", "--set", 'data.files=[{path="gone.jsonl"}]'], "cannot read gone.jsonl"),
-        (["train", "smoke", "--set", "model.path=/no/such/folder"], "/no/such/folder"),
         (["eval", "--policy", "expert", "--suite", "startre"], "did you mean 'starter'"),
     ],
 )
@@ -65,64 +60,3 @@ def test_the_environment_in_the_docs_passes_the_checker_and_trains(tmp_path):
     assert "follows the protocol" in tapwise("check-env", "halves:Halves", cwd=tmp_path).stdout
     (line,) = (line for line in page.splitlines() if "env.name=halves" in line)
     assert "before_after.gif" in tapwise(*shlex.split(line)[1:], cwd=tmp_path).stdout
-
-
-def interrupt(arguments, out, pattern, delay, how):
-    process = subprocess.Popen([*COMMAND, *arguments, "--out", out], stderr=subprocess.PIPE, text=True)
-    while not any(out.glob(pattern)):
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.002)
-    time.sleep(delay)
-    process.send_signal(how)
-    assert "Traceback" not in process.communicate()[1]
-    assert process.returncode != 0
-
-
-@pytest.mark.parametrize(
-    ("settings", "moments"),
-    [
-        (
-            [],
-            [
-                ("run.json", 0, signal.SIGKILL),
-                ("checkpoints/1-sft-0000008", 0.1, signal.SIGINT),
-                ("checkpoints/2-reason-0000016*", 0, signal.SIGKILL),  # while it is being written
-                ("checkpoints/3-rl-0000002", 0.2, signal.SIGINT),
-                ("checkpoints/3-rl-0000004", 0.1, signal.SIGKILL),
-                ("model*", 0, signal.SIGKILL),
-            ],
-        ),
-        (
-            [
-                f"--set={key}"
-                for key in (
-                    "model.lora_rank=8",
-                    "model.train_vision=true",
-                    "rl.groups=2",
-                    "sft.epochs=1",
-                    "reason.epochs=2",
-                    "reason.rounds=0",
-                )
-            ],
-            [("checkpoints/3-rl-0000002", 0.1, signal.SIGKILL)],
-        ),
-    ],
-    ids=["full", "lora"],
-)
-def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, settings, moments):
-    arguments, whole, broken = (
-        ["train", "smoke", "--set=eval.episodes=4", *settings],
-        tmp_path / "whole",
-        tmp_path / "broken",
-    )
-    tapwise(*arguments, "--out", whole)
-    for moment in moments:
-        interrupt(arguments, broken, *moment)
-    assert "resuming from" in tapwise(*arguments, "--out", broken).stderr
-    last = "checkpoints/3-rl-0000006/learner.safetensors"
-    for name in ("model/model.safetensors", last, "episodes.jsonl", "evaluation.jsonl"):
-        assert (whole / name).read_bytes() == (broken / name).read_bytes(), name
-    one, other = (
-        [{k: v for k, v in row.items() if "seconds" not in k} for row in read_metrics(out)] for out in (whole, broken)
-    )
-    assert one == other

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import shutil
 import socket
 import sys
@@ -18,6 +17,7 @@ from androidworld_bench import Server as WorldServer
 from chat_server import images_of, serving
 from docker_engine import Engine
 from typer.testing import CliRunner
+from waiting import free_ports
 
 from tapwise.cli.commands import app
 from tapwise.core import ConfigError
@@ -36,7 +36,7 @@ from tapwise.training.doctor import diagnose, environment
 from tapwise.training.doctor.findings import attempt
 from tapwise.training.doctor.footprint import read_shape
 
-FIRST_PORT = 10000 + os.getpid() % 100 * 40
+FIRST_PORT = free_ports(4000)
 READS = ("getprop", "screencap", "wm size", "ime list", "uiautomator dump", "rm -f /data/local/tmp/tapwise-")
 RL_ONLY = {"stages": ["rl"], "data.demonstrations": 0, "env.templates": []}
 

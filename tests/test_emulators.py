@@ -16,6 +16,7 @@ import docker
 import pytest
 from docker_engine import Engine
 from typer.testing import CliRunner
+from waiting import free_ports
 
 from tapwise.cli.commands import app
 from tapwise.core import ConfigError, DeviceLostError, EnvError, Task
@@ -31,7 +32,7 @@ from tapwise.rollout.pool import Pool
 
 KEY_LINES = ["MIIEvQIBADANBgkqhkiG9w0BAQEFAASC", "c2Vjb25kIGxpbmUgb2YgdGhlIGtleQ+/"]
 KEY = "\n".join(["-----BEGIN PRIVATE KEY-----", *KEY_LINES, "-----END PRIVATE KEY-----"])
-FIRST_PORT = 16000 + os.getpid() % 400 * 40  # apart from other test processes, which have other engines
+FIRST_PORT = free_ports(2000)
 TEMPLATE = next(iter(EnvSettings().make().templates()))
 SPY = "test_emulators:Spy"
 
@@ -439,7 +440,8 @@ def test_clean_after_a_crash_spares_live_runs_and_strangers(engine, start_run):
     crashed.kill()
     crashed.wait()
     orphans = list(engine.created)
-    orphans[0].exit(1)
+    with engine.lock:
+        orphans[0].exit(1)
     alive = start_run()
     assert len({container.config["Labels"]["tapwise.port"] for container in engine.created}) == 4
     config = orphans[0].config
@@ -453,5 +455,6 @@ def test_clean_after_a_crash_spares_live_runs_and_strangers(engine, start_run):
     assert devices("clean").count("removed") == 2
     assert set(engine.containers.values()) == {*engine.created[2:], *strangers, far}
     alive.send_signal(signal.SIGSTOP)  # or it would replace them
+    os.waitpid(alive.pid, os.WUNTRACED)
     assert devices("clean", "--all").count("removed") == 3
     assert set(engine.containers.values()) == set(strangers)

@@ -27,7 +27,8 @@ def test_it_reads_screens_and_solves_no_task(tmp_path):
     assert evaluate("pocket", tmp_path, episodes=24)["success"] == 0
 
 
-def test_one_seed_builds_one_model(tmp_path):
+def test_one_seed_builds_one_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("tapwise.training.pocket.pretrain._BATCH", 4)
     for name in "ab":
         build_pocket(tmp_path / name, seed=3, steps=3)
     assert (tmp_path / "a" / "model.safetensors").read_bytes() == (tmp_path / "b" / "model.safetensors").read_bytes()

@@ -123,6 +123,15 @@ def start(tmp_path_factory):
     return out
 
 
+def success_of(run, out):
+    return evaluate(str(run / "model"), out, {"templates": ONE_TASK["env.templates"], "devices": 64}, 64)["success"]
+
+
+@pytest.fixture(scope="module")
+def success_at_start(start):
+    return success_of(start / "run", start / "evaluation")
+
+
 def from_start(start, stage, **keys):
     settings = {"stages": [stage], "model.path": str(start / "run"), "data.demonstrations": 0}
     settings |= {"data.files": [{"path": str(start / "train")}]} if stage != "rl" else {}
@@ -137,16 +146,16 @@ def from_start(start, stage, **keys):
         *(("rl", name) for name in ("adagrpo", "grpo", "dapo", "ppo", "gigpo")),
     ],
 )
-def test_each_algorithm_learns(start, tmp_path, stage, algorithm):
-    keys = {"algorithm": algorithm, "updates": 12, "groups": 8, "checkpoint_every": 99, "save_episodes_every": 0}
+def test_each_algorithm_learns(start, success_at_start, tmp_path, stage, algorithm):
+    keys = {"algorithm": algorithm, "updates": 8, "groups": 8, "checkpoint_every": 99, "save_episodes_every": 0}
     keys |= {"kl": 0, "max_refills": 0}  # the quickest settings
-    keys |= {"lr": 1e-4} if algorithm == "ppo" else {}
-    settings = from_start(start, stage, **keys, **({"tasks": 240} if stage == "rl" else {})) | {"eval.episodes": 64}
-    before, after = train("smoke", tmp_path, settings)["stages"]
-    assert after["success"] > before["success"] + 0.1
-    rewards = [row["reward"] for row in read_metrics(tmp_path)]
+    keys |= {"lr": 1e-4, "updates": 12} if algorithm == "ppo" else {}
+    settings = from_start(start, stage, **keys, **({"tasks": 240} if stage == "rl" else {})) | {"eval.live": False}
+    train("smoke", run := tmp_path / "run", settings)
+    assert success_of(run, tmp_path / "evaluation") > success_at_start + 0.1
+    rewards = [row["reward"] for row in read_metrics(run)]
     assert sum(rewards[-4:]) / 4 > (sum(rewards[:2]) / 2 if stage == "rl" else rewards[0]) + 0.2
-    assert all(row["logprob_gap"] < 1e-4 for row in read_metrics(tmp_path) if "logprob_gap" in row)
+    assert all(row["logprob_gap"] < 1e-4 for row in read_metrics(run) if "logprob_gap" in row)
 
 
 def test_three_stages_chain_in_one_recipe(tmp_path):

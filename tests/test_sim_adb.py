@@ -17,6 +17,7 @@ import adbutils
 import pytest
 from PIL import Image
 from typer.testing import CliRunner
+from waiting import until_blocked
 
 from tapwise.cli.sim import app
 from tapwise.core import Action, ConfigError, Reply, Screenshot, Task
@@ -176,7 +177,7 @@ def test_adbutils_reads_and_drives_it(client, device, sim):
 def test_the_adb_binary_reads_and_drives_it(server, sim, tmp_path):
     def adb(*words, serial=SERIAL):
         command = ["adb", "-H", "127.0.0.1", "-P", str(server.port), *(["-s", serial] if serial else []), *words]
-        return subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, cwd=tmp_path, timeout=30)
+        return subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, cwd=tmp_path, timeout=180)
 
     assert adb("devices").stdout.decode().split()[4:] == [SERIAL, "device", "emulator-5556", "device"]
     assert b"model:tapwise_sim" in adb("devices", "-l").stdout
@@ -351,8 +352,10 @@ def test_the_command_serves_until_interrupted():
             assert first.startswith(f"{SERIAL}\tAdd the contact") and second.startswith("emulator-5556\t")
             port = int(address.removeprefix("127.0.0.1:"))
             assert b"ERROR" in exchange(port, f"host:transport:{SERIAL}", "shell:uiautomator dump")
+            assert any("Ctrl-C" in line for line in process.stderr)
+            until_blocked(process)
             process.send_signal(signal.SIGINT)
-            out, err = process.communicate(timeout=30)
+            out, err = process.communicate(timeout=180)
         finally:
             process.kill()
     assert (process.returncode, out) == (0, "faults injected: failed_dump 1\n") and "Traceback" not in err

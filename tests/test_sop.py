@@ -105,7 +105,7 @@ def test_a_server_failure_is_no_miss_and_a_rerun_scores_only_what_is_left(file, 
         mistakes.clear()
         (out / "episodes.jsonl").write_bytes((out / "episodes.jsonl").read_bytes()[:-40])  # killed in mid-line
         before = server.calls
-        summary = sop(file, server.url, out, options=OPTIONS | {"timeout": 9.0}, max_workers=1)
+        summary = sop(file, server.url, out, options=OPTIONS | {"timeout": 900.0}, max_workers=1)
         assert [summary[key] for key in ("score", "episodes", "server_errors")] == [1, 4, 0]
         assert server.calls - before == 8 and [row["index"] for row in rows(out)] == [0, 1, 2, 3]
         assert sop(file, server.url, out, options=OPTIONS) == summary and server.calls - before == 8

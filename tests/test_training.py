@@ -1,10 +1,12 @@
-"""Whole runs of the smoke recipe, in this process."""
+"""Whole runs of the smoke recipe."""
 
 import json
 import logging
 import math
+from signal import SIGINT, SIGKILL
 
 import pytest
+from forked import commands
 from PIL import Image
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -25,6 +27,12 @@ SMALL = {"eval.episodes": 4, "eval.validation_episodes": 2, "rl.updates": 2, "sf
 def smoke(tmp_path_factory):
     out = tmp_path_factory.mktemp("smoke")
     return out, train("smoke", out)
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    with commands(tmp_path_factory.mktemp("commands")) as run:
+        yield run
 
 
 def rl_from(smoke, **settings):
@@ -105,6 +113,48 @@ def test_any_other_recipe_is_refused_and_nothing_is_overwritten(smoke, tmp_path)
     with pytest.raises(CheckpointError, match="neither empty nor a training run"):
         train("smoke", tmp_path)
     assert len(contents(tmp_path)) == 1
+
+
+PLAYING, LEARNING = "tapwise.sim.phone:Phone.screenshot", "torch:Tensor.backward"
+
+
+def assert_resumes_exactly(command, whole, broken, settings, strikes):
+    arguments = ["train", "smoke", *(f"--set={key}={json.dumps(value)}" for key, value in settings.items())]
+    for strike in strikes:
+        command(*arguments, out=broken, strike=strike, status={SIGINT: 130, SIGKILL: -SIGKILL}[strike[-1]])
+    assert "resuming from" in command(*arguments, out=broken)
+    last = "checkpoints/3-rl-0000006/learner.safetensors"
+    for name in ("model/model.safetensors", last, "episodes.jsonl", "evaluation.jsonl"):
+        assert (whole / name).read_bytes() == (broken / name).read_bytes(), name
+    one, other = (
+        [{k: v for k, v in row.items() if "seconds" not in k} for row in read_metrics(out)] for out in (whole, broken)
+    )
+    assert one == other
+
+
+def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(smoke, command, tmp_path):
+    strikes = [
+        ("run.json", PLAYING, SIGKILL),
+        ("checkpoints/1-sft-0000008", LEARNING, SIGINT),
+        ("checkpoints/2-reason-0000016.partial", "tapwise.learner.learner:Learner.save", SIGKILL),
+        ("checkpoints/3-rl-0000002", PLAYING, SIGINT),
+        ("checkpoints/3-rl-0000004", LEARNING, SIGKILL),
+        ("model.partial", "tapwise.models.vlm:Vlm.__init__", SIGKILL),
+    ]
+    assert_resumes_exactly(command, smoke[0], tmp_path, {}, strikes)
+
+
+def test_an_interrupted_lora_run_ends_with_the_weights_of_an_unbroken_one(command, tmp_path):
+    settings = {"model.lora_rank": 8, "model.train_vision": True, "eval.episodes": 4, "rl.groups": 2}
+    settings |= {"sft.epochs": 1, "reason.epochs": 2, "reason.rounds": 0}
+    train("smoke", tmp_path / "whole", settings)
+    strikes = [("checkpoints/3-rl-0000002", LEARNING, SIGKILL)]
+    assert_resumes_exactly(command, tmp_path / "whole", tmp_path / "broken", settings, strikes)
+
+
+def test_a_missing_model_exits_with_2_and_starts_no_run(command, tmp_path):
+    assert "/no/such/folder" in command("train", "smoke", "--set", "model.path=/no/such/folder", out=tmp_path, status=2)
+    assert {path.name for path in tmp_path.iterdir()} <= {".lock"}
 
 
 def test_resuming_accepts_and_records_the_allowed_changes(smoke, tmp_path):
