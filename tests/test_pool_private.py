@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -74,3 +75,12 @@ def test_a_missing_extra_names_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ConfigError, match=r'pip install "\.\[ray\]"'), connect(ClusterSettings()):
         pass
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once():
+    pytest.importorskip("ray")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        settings = ClusterSettings(address=f"127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(ConfigError, match="no Ray cluster answers"), connect(settings):
+            pass

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import pickle
 import sys
@@ -18,6 +19,7 @@ from tapwise.envs.checker import checked_observation, checked_score
 from tapwise.envs.settings import EnvSettings
 
 MAX_NOTES = 256  # log lines that wait for the driver
+_SMALL_PIXELS = 100_000  # below it, handing a screenshot to a thread costs as much as packing it
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,11 @@ class DeviceActor:
     async def _seen(self, key: int, observation: Observation, expert: bool) -> Seen:
         held = self._held[key]
         shot = checked_observation(held.env, observation).screenshot
-        packed = await asyncio.to_thread(lambda: None if shot.digest == held.digest else shot.packed())
+
+        def pack() -> Screenshot | None:
+            return None if shot.digest == held.digest else shot.packed()
+
+        packed = pack() if math.prod(shot.size) < _SMALL_PIXELS else await asyncio.to_thread(pack)
         held.digest = shot.digest
         sent = replace(observation, screenshot=Screenshot(b"") if packed is None else packed)
         return Seen(sent, packed is not None, await self.expert(key) if expert else None)

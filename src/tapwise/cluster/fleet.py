@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -54,7 +55,6 @@ class Fleet:
         )
         self._nodes: dict[str, Node] = {}
         self._surveys: dict[str, asyncio.Task[None]] = {}
-        self._unfit: dict[str, str] = {}  # the reason, by node
         self._stays: dict[int, _Stay] = {}
         self._keys, self._asked_expert = itertools.count(), set[int]()
         self._driver_ip = ""
@@ -101,14 +101,10 @@ class Fleet:
     async def _open(self) -> None:
         """All start together, so that a simulator's first batches do not depend on which worker is up first."""
         await self._poll()
-        await asyncio.gather(*(node.workers[0].started for node in self._nodes.values() if node.workers))
-        await asyncio.sleep(0)
-        if all(name in self._unfit for name in self._nodes):
-            reasons = "".join(f"\n{reason}" for reason in list(dict.fromkeys(self._unfit.values()))[:5])
-            raise ConfigError(
-                f"no node of the cluster can hold a device{':' + reasons if reasons else ', or has a CPU'}"
-            )
         self._polling = asyncio.create_task(self._keep_polling())
+        await asyncio.gather(*self._surveys.values())
+        if all(node.refusal for node in self._nodes.values()):
+            raise ConfigError(f"no node of the cluster can hold a device:{self._refusals() or ' none offers a CPU'}")
         for device in range(self._settings.size):
             if node := choose(self._reaching(device), None, self._clock.now):
                 self._settle(device, node)
@@ -124,32 +120,33 @@ class Fleet:
         rows = {row["NodeID"]: row for row in await asyncio.to_thread(self._ray.nodes) if row["Alive"]}
         self._driver_ip = self._driver_ip or rows[self._ray.get_runtime_context().get_node_id()]["NodeManagerAddress"]
         for name in self._nodes.keys() - rows.keys():
-            abandon(self._surveys.pop(name))
-            self._unfit.pop(name, None)
+            del self._surveys[name]
             for worker in self._nodes.pop(name).workers:
                 worker.kill("its node left the cluster")
         for name, row in rows.items():
             if name not in self._nodes and (cpus := row["Resources"].get("CPU")):
-                node = self._nodes[name] = Node(name, row["NodeManagerAddress"], row["NodeManagerHostname"], cpus)
+                self._nodes[name] = Node(name, row["NodeManagerAddress"], row["NodeManagerHostname"], cpus)
+        for name, node in self._nodes.items():
+            if node.next_survey <= self._clock.now:
+                node.next_survey = math.inf
                 self._surveys[name] = asyncio.create_task(self._survey(node, self._spawn(node)))
 
     async def _survey(self, node: Node, worker: Worker) -> None:
         """Learns from its first worker whether the node can hold devices, and how many."""
-        while True:
-            await asyncio.shield(worker.started)
-            if worker.room:
-                break
-            if worker.refusal:
-                if node.id not in self._unfit:
-                    log.info("%s gets no devices: %s", worker.place, worker.refusal)
-                self._unfit[node.id] = f"{node.hostname}: {worker.refusal}"
-            await asyncio.sleep(SURVEY_SECONDS if worker.refusal else POLL_SECONDS)
-            worker = self._spawn(node)
-        self._unfit.pop(node.id, None)
-        node.room = worker.room
+        await asyncio.shield(worker.started)
+        if worker.refusal and not node.refusal:
+            log.info("%s gets no devices: %s", worker.place, worker.refusal)
+        node.room, node.refusal = worker.room, str(worker.refusal or "")
+        if not node.room:
+            node.next_survey = self._clock.now + (SURVEY_SECONDS if node.refusal else 0)
+            return
         if self._settings.emulators and node.room < sys.maxsize:
             node.weight = node.room
         self._on_join()
+
+    def _refusals(self) -> str:
+        hosts = {node.refusal: node.hostname for node in self._nodes.values() if node.refusal}
+        return "".join(f"\n{host}: {refusal}" for refusal, host in list(hosts.items())[:5])
 
     def _spawn(self, node: Node) -> Worker:
         path = [str(Path(entry).absolute()) for entry in sys.path]
@@ -181,7 +178,8 @@ class Fleet:
         deadline = self._clock.now + self._cluster.node_timeout
         while not any(node.room for node in self._nodes.values()):
             if self._clock.now > deadline:
-                raise EnvError(f"no node that can hold a device has joined within {self._cluster.node_timeout:g} s")
+                waited = f"{self._cluster.node_timeout:g} s"
+                raise EnvError(f"no node that can hold a device has joined within {waited}{self._refusals()}")
             await asyncio.sleep(POLL_SECONDS)
         stay = self._stays.get(device)
         if not (node := choose(self._reaching(device), stay.node if stay else None, self._clock.now)):

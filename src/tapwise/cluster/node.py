@@ -19,6 +19,10 @@ from tapwise.cluster.switches import SWITCHES, environment
 _CONFIG = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
+    # Nothing reads these figures without a dashboard, and they are a quarter of the cost of a call.
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
     # A node that refuses connections is dead within seconds. One that is only slow has minutes.
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
@@ -45,12 +49,20 @@ def _start(folder: Path, options: dict[str, Any]) -> Any:
                 super().start_ray_processes()
 
     head = "gcs_address" not in options
-    fixed = {"temp_dir": str(folder), "include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
-    ports = dict.fromkeys(("min_worker_port", "max_worker_port", "node_manager_port", "dashboard_agent_listen_port"), 0)
+    fixed: dict[str, Any] = {
+        "temp_dir": str(folder),
+        "include_dashboard": False,
+        "include_log_monitor": False,
+        "no_monitor": True,
+    }
+    fixed |= dict.fromkeys(
+        ("min_worker_port", "max_worker_port", "node_manager_port", "dashboard_agent_listen_port"), 0
+    )
     options["resources"] = {"TPU": 0} | options.get("resources", {})
+    options = fixed | options | {"_system_config": _CONFIG if head else None}
     (folder / "ray_bootstrap_config.yaml").write_text("{}")  # without it, a head asks three clouds which it is on
     with environment({"HOME": str(folder)}):
-        parameters = RayParams(**fixed | ports | options, _system_config=_CONFIG if head else None)
+        parameters = RayParams(**options)
         node = QuietNode(parameters, head=head, shutdown_at_exit=False, ray_init_cluster=head)
     wait_for_node(node.gcs_address, node.plasma_store_socket_name, 120)
     return node

@@ -19,6 +19,8 @@ class Node:
     workers: list[Worker] = field(default_factory=list)
     shunned_until: float = 0  # after a failure here, devices go elsewhere if they can
     failures: int = 0
+    refusal: str = ""  # why it is unfit
+    next_survey: float = 0
 
     @property
     def load(self) -> int:
@@ -26,10 +28,10 @@ class Node:
 
 
 def _host(address: object) -> str | None:
-    """Of a URL, `HOST:PORT/SERIAL` or `HOST:PORT`. None if the address means something on one machine only."""
+    """Of a URL or `HOST:PORT/SERIAL`. None if the address means something on one machine only."""
     try:
         parts = urlsplit(text if "//" in (text := str(address)) else f"//{text}")
-        host = parts.hostname if parts.scheme or parts.port else None
+        host = parts.hostname if parts.scheme or (parts.port and parts.path) else None
     except ValueError:
         return None
     try:

@@ -10,7 +10,6 @@ from tapwise.core import EnvError, Episode, ServerError, StopReason, Task
 from tapwise.policies.base import Policy
 from tapwise.rollout.patches import Patches
 
-MAX_UNANSWERED = 8  # episodes running that got no reply at all, or no verdict
 MIN_LOST = 64  # episodes, before a batch is given up ahead of its end
 Judging = Literal["unchecked", "all", "none"]  # the tasks that the judge scores; with `none`, checkers rest too
 
@@ -44,6 +43,7 @@ class Started:
     on_done: Callable[[int, Episode], object] | None = None  # without it, the episodes are kept
     patches: Patches = field(default_factory=Patches)
     scored: int | None = 0  # episodes that had a score beforehand. None: lost ones never end the batch
+    max_unanswered: int = field(init=False)
     begun: int = 0
     reported: int = 0
     unanswered: int = 0
@@ -64,7 +64,7 @@ class Started:
         self.reported += 1
         silent = episode.stop == StopReason.SERVER_ERROR and not episode.steps
         self.unanswered = self.unanswered + 1 if silent or episode.stop == StopReason.NO_VERDICT else 0
-        if self.unanswered >= MAX_UNANSWERED:
+        if self.unanswered >= self.max_unanswered:
             raise ServerError(f"the server failed {self.unanswered} episodes running: {episode.error}")
         if episode.reward is None and self.scored is not None:
             self.lost.append((episode.stop, episode.error))

@@ -15,21 +15,22 @@ from tapwise.cluster.settings import ClusterSettings
 from tapwise.core import ConfigError, Episode, Task
 from tapwise.core.seeds import Split
 from tapwise.envs import Env
-from tapwise.envs.base import BaseEnv
+from tapwise.envs.base import BaseEnv, TreeNeed
 from tapwise.envs.checker import check_methods
 from tapwise.envs.settings import EnvSettings
 from tapwise.policies.base import Policy
-from tapwise.rollout.batch import MAX_UNANSWERED, Job, Judging, Started, refuse_mostly_lost
+from tapwise.rollout.batch import Job, Judging, Started, refuse_mostly_lost
 from tapwise.rollout.devices import Devices, LocalDevices
 from tapwise.rollout.dispatch import Dispatcher
 from tapwise.rollout.episode import Judge, run_episode
 from tapwise.rollout.lease import Lease
 from tapwise.rollout.patches import Ask, Patches
 
-__all__ = ["MAX_UNANSWERED", "Judging", "Pool", "Started", "refuse_mostly_lost"]
+__all__ = ["Judging", "Pool", "Started", "refuse_mostly_lost"]
 
 T = TypeVar("T")
 
+MAX_UNANSWERED = 8  # episodes running that got no reply at all, or no verdict
 MAX_BATCHES = 1024  # started and not yet whole
 PATIENCE = 0.25  # seconds that a real device waits for the others to join a local model's batch
 LONG_PATIENCE = 2.0  # the same for an environment that may be a simulator, whose batches should repeat
@@ -170,6 +171,7 @@ class Pool:
     def _add(self, batch: Started) -> Started:
         if len(self._dispatcher.batches) >= MAX_BATCHES:
             raise ConfigError(f"at most {MAX_BATCHES} batches of episodes may be under way at once")
+        batch.max_unanswered = MAX_UNANSWERED
         if batch.jobs:
             self._devices.preflight()
             self._dispatcher.add(batch)
@@ -199,7 +201,7 @@ class Pool:
     async def _play(self, batch: Started, job: Job, device: int, lease: Lease, ask: Ask) -> Episode:
         policy, template = batch.policy, job.task.template
         judge = self.judge if batch.judging == "all" or self.hooks.judged(template) else None
-        need = getattr(policy, "tree_need", "optional")
+        need: TreeNeed = getattr(policy, "tree_need", "optional")
         await lease.begin()
         env = await self._devices.open(device, "optional" if judge and need == "none" else need, policy)
         if batch.judging == "none":

@@ -1,0 +1,164 @@
+"""The pool on a Ray cluster of two nodes, which these tests share."""
+
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+from docker_engine import Engine
+from ray_cluster import SMALL, ray_cluster
+from typer.testing import CliRunner
+
+from tapwise.cli.commands import app
+from tapwise.cluster.ray import connect
+from tapwise.cluster.settings import ClusterSettings
+from tapwise.core import Action, ConfigError, Reply, Task
+from tapwise.core.types import Generation, Message
+from tapwise.envs.settings import EnvSettings
+from tapwise.policies import load_policy
+from tapwise.rollout import pool as pool_module
+from tapwise.rollout.pool import Pool
+
+pytest.importorskip("ray")
+
+JOBS = [(Task("contacts.delete", seed), seed) for seed in range(12)]
+EXPERT = load_policy("expert")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_cluster(2) as cluster, connect(ClusterSettings(address=cluster.address)):
+        yield cluster
+
+
+@pytest.fixture(autouse=True)
+def _logs(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("tapwise"), "propagate", True)
+
+
+class Watching:
+    """The expert, or a fixed reply, which shows every call's turns to `watch` first."""
+
+    tree_need = "required"
+
+    def __init__(self, watch=lambda turns: None, batched=False, reply=None):
+        self.watch, self.batched, self.reply = watch, batched, reply
+
+    async def act(self, turns):
+        self.watch(turns)
+        return [self.reply] * len(turns) if self.reply else await EXPERT.act(turns)
+
+
+def fated(cluster, folder, placing=(), **more):
+    settings = EnvSettings(name="pool_envs:Fated", options={"folder": str(folder)}, **{"devices": 4} | more)
+    return Pool(settings, cluster=ClusterSettings(address=cluster.address, **dict(placing)))
+
+
+def whole(episodes):
+    """Each is its own job's, succeeded, and had on its device exactly the steps that it records."""
+    assert [episode.task for episode in episodes] == [task for task, _ in JOBS]
+    return all(episode.reward == 1 and episode.details["steps"] == len(episode.steps) for episode in episodes)
+
+
+def test_a_simulator_gives_the_same_batches_and_episodes_as_in_process(cluster, monkeypatch):
+    from pool_envs import Unreadable
+
+    monkeypatch.setattr(pool_module, "LONG_PATIENCE", 3600)
+    prompt = (Message("user", (Unreadable(b""),)),)
+    idle = Watching(reply=Reply(Action("wait"), generation=Generation(prompt, (), (), 0)))
+
+    def play(placing):
+        batches = []
+        with Pool(EnvSettings(devices=5), cluster=placing) as pool:
+            episodes = pool.run(Watching(lambda turns: batches.append([turn.seed for turn in turns]), True), JOBS)
+            return batches, episodes, pool.run(idle, JOBS[:1])[0]
+
+    batches, episodes, waited = play(ClusterSettings(address=cluster.address))
+    shots = [step.observation.screenshot for step in waited.steps]
+    assert len(shots) == 5 and all(shot is shots[0] for shot in shots)
+    assert {"size", "digest"} <= vars(shots[0]).keys() and isinstance(shots[0]._source, bytes)
+    here = play(None)
+    assert (batches, episodes) == here[:2]
+    assert shots[0].image() == here[2].steps[0].observation.screenshot.image()
+
+
+def test_a_killed_actor_is_replaced_and_a_bug_is_not_retried(cluster, tmp_path, caplog):
+    with fated(cluster, tmp_path) as pool:
+        episodes = pool.run(Watching(), JOBS)
+        assert whole(episodes) and {e.details["tree_need"] for e in episodes} == {"required"}
+        assert {e.details["node"] for e in episodes} == {node.node_id for node in cluster.nodes}
+        assert len({e.details["pid"] for e in episodes}) == 2
+
+        (tmp_path / "5.kill").touch()
+        episodes = pool.run(Watching(), JOBS)
+        assert whole(episodes) and episodes[5].details["pid"] != int((tmp_path / "struck").read_text())
+        assert pool.health()["restarted"] >= 1 and pool.health()["idle"] == 4
+        assert "was lost: its process died" in caplog.text
+
+        (tmp_path / "0.bug").touch()
+        with pytest.raises(KeyError, match="a slip of the author's"):
+            pool.run(Watching(), JOBS)
+    assert "closed a device" in caplog.text
+
+
+def test_a_frozen_actor_is_killed_and_a_hung_step_is_given_up(cluster, tmp_path, caplog):
+    """The time-outs are short, so there are retries enough for any false alarm."""
+    with fated(cluster, tmp_path, {"health_timeout": 2}, devices=2, retries=1000) as pool:
+        (tmp_path / "1.freeze").touch()
+        assert whole(pool.run(EXPERT, JOBS)) and "was lost" in caplog.text
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(int((tmp_path / "struck").read_text())).wait(600)
+    with fated(cluster, tmp_path, step_timeout=2, retries=1000) as pool:
+        (tmp_path / "1.hang").touch()
+        assert whole(pool.run(EXPERT, JOBS)) and "did not end within 2 s" in caplog.text
+
+
+def test_a_node_that_joins_gets_work_and_one_that_leaves_loses_none(cluster, tmp_path):
+    added = []
+
+    def watch(turns):
+        if not added:
+            added.append(cluster.add_node(**SMALL))
+        if added[0] in cluster.nodes and turns[0].observation.app == added[0].node_id and turns[0].history:
+            cluster.remove_node(added[0])
+
+    with fated(cluster, tmp_path, devices=6) as pool:
+        for _ in range(5000):
+            assert whole(pool.run(Watching(watch), JOBS))
+            if added[0] not in cluster.nodes:
+                break
+        assert added[0] not in cluster.nodes and pool.health()["restarted"] >= 1
+
+
+def test_emulators_go_to_the_node_that_has_kvm(cluster, tmp_path):
+    with Engine() as engine:
+        engine.info["Name"] = socket.gethostname()
+        variables = {"HOME": str(tmp_path), "DOCKER_HOST": engine.url, "ANDROID_ADB_SERVER_PORT": str(engine.adb.port)}
+        emulators = {"image": "my/emulator:1", "reset": "none", "memory_gb": 0.001, "disk_gb": 0.001}
+        emulators["first_port"] = 16000 + os.getpid() % 400 * 40
+
+        def play(kvm_node):
+            options = {"kvm_node": kvm_node, "variables": variables}
+            table = {"name": "pool_envs:NeedsKvm", "devices": 2, "options": options, "emulators": emulators}
+            with Pool(EnvSettings.parse(table, "env"), cluster=ClusterSettings(address=cluster.address)) as pool:
+                return pool.run(EXPERT, JOBS[:2])
+
+        chosen = cluster.nodes[1].node_id
+        assert [(episode.reward, episode.details["node"]) for episode in play(chosen)] == [(1, chosen)] * 2
+        assert len(engine.created) == 2 and not engine.containers
+        with pytest.raises(ConfigError, match=r"no node of the cluster can hold a device:\n.*kvm, which is missing"):
+            play("none")
+
+
+def test_another_process_joins_to_evaluate_and_leaves_the_cluster_running(cluster, tmp_path):
+    command = ["eval", "--policy", "expert", "--episodes", "4", "--out", str(tmp_path), "--set"]
+    subprocess.run([sys.executable, "-m", "tapwise", *command, f"cluster.address={cluster.address}"], check=True)
+    assert json.loads((tmp_path / "summary.json").read_text())["success"] == 1
+    with connect(ClusterSettings(address=cluster.address)) as ray:
+        assert sum(node["Alive"] for node in ray.nodes()) >= 2
+    assert "so it cannot use local" in str(CliRunner().invoke(app, [*command, "cluster.address=local"]).exception)
