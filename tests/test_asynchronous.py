@@ -70,6 +70,7 @@ def test_tasks_drawn_ahead_are_played_once_after_a_lost_learner(tmp_path, monkey
 
 def test_a_lost_learner_costs_a_synchronous_run_nothing_but_time(tmp_path, monkeypatch):
     settings = RL | {"stages": ["sft", "rl"], "data.demonstrations": 2, "sft.epochs": 2, "sft.validate_every": 0}
+    settings |= {"model.max_reply_tokens": 12}
     train("smoke", tmp_path / "whole", settings)
     lose_at(monkeypatch, 2, 8, 9)
     train("smoke", tmp_path / "broken", settings)
