@@ -31,6 +31,7 @@ from tapwise.cluster.settings import ClusterSettings
 from tapwise.core import Action, Observation, Reply, Screenshot, Task
 from tapwise.envs.settings import EnvSettings
 from tapwise.envs.sim import SimEnv
+from tapwise.policies.served import data_url
 from tapwise.rollout.pool import Pool
 
 SIGMA, TARGET = 0.5, 0.9
@@ -50,6 +51,16 @@ def megabyte_screens():
         Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
         screens.append((file.getvalue(), None))
     return screens
+
+
+def prompt_cost():
+    """The driver's CPU time to shrink a large screenshot to a megapixel and encode it for a server, and its bytes."""
+    screens, started = megabyte_screens() * 3, time.process_time()
+    urls = [data_url(Screenshot(png).resized((670, 1490))) for png, _ in screens]
+    return {
+        "large_prompt_ms": 1000 * (time.process_time() - started) / len(urls),
+        "large_prompt_kb": len(urls[0]) // 1000,
+    }
 
 
 async def phone_screens():
@@ -201,7 +212,7 @@ def main():
         table.add_row(*("" if value is None else f"{round(value, 3):g}" for value in row.values()))
     Console(width=170).print(table)
     limit = max((row["environments"] for row in large if row["efficiency"] >= TARGET), default=0) if large else None
-    print(json.dumps(rows[sizes.index(options.devices)] | {"large_limit": limit, "rows": rows + large}))
+    print(json.dumps(rows[sizes.index(options.devices)] | prompt_cost() | {"large_limit": limit, "rows": rows + large}))
 
 
 if __name__ == "__main__":
