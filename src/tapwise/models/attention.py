@@ -1,7 +1,8 @@
 """Attention over a prefix tree, at a cost linear in the tree's size.
 
 Queries go in blocks of consecutive nodes. In depth-first order, a block can see only itself and the ancestors of its
-first node, so each block gathers just those keys and no mask over the whole tree is ever built.
+first node, so each block gathers just those keys and no mask over the whole tree is ever built. Scoring on CUDA
+takes flex.py's kernel instead.
 """
 
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from tapwise.models.flex import SparseBlocks
 from tapwise.models.tree import Tree
 
 NAME = "tapwise_tree"
@@ -78,11 +80,13 @@ def _attend(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    blocks: Blocks | None = None,
+    blocks: Blocks | SparseBlocks | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if blocks is None:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **kwargs)
+    if isinstance(blocks, SparseBlocks):
+        return blocks.attend(query, key, value, kwargs.get("scaling")), None
     (_, heads, count, width), dtype = query.shape, value.dtype
     groups, (many, _, size, _) = key.shape[1], blocks.mask.shape
     pairs = torch.stack([key[0].transpose(0, 1).to(dtype), value[0].transpose(0, 1)], 1)

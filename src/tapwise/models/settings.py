@@ -16,6 +16,7 @@ class ModelSettings(Settings):
     train_vision: bool = False
     activation_checkpointing: bool = False
     fast_path: bool = True
+    flex_attention: bool = True  # for the fast path's scoring, on CUDA
     tile_pixels: int | None = Field(default=None, ge=16)  # SmolVLM: one square tile of this side for each screenshot
     micro_batch_tokens: int = Field(default=4096, ge=1)
     sample_batch_tokens: int = Field(default=16384, ge=1)

@@ -1,7 +1,7 @@
 """The fast path: each distinct screenshot is encoded once and each distinct prefix is computed once."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tapwise.core import Screenshot
-from tapwise.models import attention, tree
+from tapwise.models import attention, flex, tree
 from tapwise.models.attention import Blocks, KeyValueStore, pad
 from tapwise.models.cache import SizedCache
+from tapwise.models.decoding import step_blocks
 from tapwise.models.encoder import Encoded, Encoder
 from tapwise.models.images import TILED
 from tapwise.models.sampler import Sampler, token_logprobs
@@ -21,6 +22,8 @@ _FAMILIES = ("qwen2_5_vl", "qwen3_vl", "glm4v", *TILED)
 _FEATURE_BYTES = 512 << 20
 _HEAD_LOGITS = 32 << 20  # held at once
 _TOWER_BYTES = 32 << 20  # of pixels in one call of the vision tower
+# From so many bytes of pixels, on the CPU and on a GPU, an image keeps the tower busy alone.
+_ALONE_BYTES = {"cpu": 768 << 10, "cuda": 8 << 20}
 
 
 def obstacle(config: Any) -> str | None:
@@ -39,11 +42,17 @@ class _PatchProjection(nn.Conv3d):
         return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
 
 
+class _Features(NamedTuple):
+    values: Tensor
+    alone: bool  # the image is never batched, so every run computes the same bits for it
+
+
 class SharedPath(nn.Module):
-    def __init__(self, model: Any, encoder: Encoder, frozen_vision: bool) -> None:
+    def __init__(self, model: Any, encoder: Encoder, frozen_vision: bool, flex_attention: bool = True) -> None:
         super().__init__()
+        self._flex = flex_attention
         self.model, self._encoder, self._frozen = model, encoder, frozen_vision
-        self._features: SizedCache[Tensor] = SizedCache(_FEATURE_BYTES)
+        self._features: SizedCache[_Features] = SizedCache(_FEATURE_BYTES)
         model.set_attn_implementation({"text_config": attention.NAME})
         for name, module in model.named_modules():
             if name.endswith("patch_embed.proj") and isinstance(module, nn.Conv3d):
@@ -53,6 +62,9 @@ class SharedPath(nn.Module):
 
     def forget(self) -> None:
         self._features.clear()
+
+    def forget_batched(self) -> None:
+        self._features.keep(lambda features: features.alone)
 
     def forward(
         self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float
@@ -103,27 +115,36 @@ class SharedPath(nn.Module):
             paths = np.column_stack([paths[parents], np.arange(count, count + len(pairs))])
             real = np.column_stack([real[parents], np.ones(len(pairs), bool)])
             positions, count = positions[parents], count + len(pairs)
-            blocks = Blocks(self._tensor(paths), self._tensor(real)[:, None, None], store)
+            keys, mask = step_blocks(paths, real)
+            blocks = Blocks(self._tensor(keys), self._tensor(mask), store)
             embeds = self.model.get_input_embeddings()(self._tensor(tokens))
             hidden = self._decode(embeds, np.tile(positions, (3, 1)), blocks)
             positions = positions + 1
 
     def image_features(self, images: Sequence[Screenshot]) -> list[Tensor]:
         """[tokens, levels, width] for each image. Levels after the first are Qwen3-VL's deep-stack features."""
-        found = {image: self._features.get(image.digest) for image in images}
-        batches: list[list[Screenshot]] = []
-        used = _TOWER_BYTES
-        for image in (image for image, features in found.items() if features is None):
-            if used >= _TOWER_BYTES:
-                batches, used = [*batches, []], 0
-            batches[-1].append(image)
-            used += self._encoder.images.tensors(image)["pixel_values"].nbytes
-        for batch in batches:
+        found = {image: known.values for image in images if (known := self._features.get(image.digest))}
+
+        def run(batch: list[Screenshot], alone: bool) -> None:
             for image, features in zip(batch, self._run_tower(batch), strict=True):
                 found[image] = features
                 if self._frozen:
-                    self._features.put(image.digest, features.clone(), features.nbytes)
-        return [known for image in images if (known := found[image]) is not None]
+                    self._features.put(image.digest, _Features(features.clone(), alone), features.nbytes)
+
+        batches: list[list[Screenshot]] = []
+        used = _TOWER_BYTES
+        for image in [image for image in dict.fromkeys(images) if image not in found]:
+            size = self._encoder.images.tensors(image)["pixel_values"].nbytes
+            if size >= _ALONE_BYTES[self.model.device.type]:
+                run([image], alone=True)
+                continue
+            if used >= _TOWER_BYTES:
+                batches, used = [*batches, []], 0
+            batches[-1].append(image)
+            used += size
+        for batch in batches:
+            run(batch, alone=False)
+        return [found[image] for image in images]
 
     def _run_tower(self, images: list[Screenshot]) -> Sequence[Tensor]:
         reader = self._encoder.images
@@ -144,9 +165,12 @@ class SharedPath(nn.Module):
             embeds = embeds.index_copy(0, self._tensor(np.flatnonzero(packed.keys < 0)), first)
             if deep:
                 extra = {"visual_pos_masks": self._tensor(packed.keys < 0)[None], "deepstack_visual_embeds": deep}
-        return self._decode(embeds, packed.positions, Blocks.of(packed, self.model.device, store), **extra)
+        device = self.model.device
+        sparse = self._flex and not store and flex.usable(device, self.model.config.text_config)
+        blocks = flex.SparseBlocks.of(packed.ends, device) if sparse else Blocks.of(packed, device, store)
+        return self._decode(embeds, packed.positions, blocks, **extra)
 
-    def _decode(self, embeds: Tensor, positions: np.ndarray, blocks: Blocks, **extra: Any) -> Tensor:
+    def _decode(self, embeds: Tensor, positions: np.ndarray, blocks: Blocks | flex.SparseBlocks, **extra: Any) -> Tensor:
         position_ids = self._tensor(positions)
         output = self.model.get_decoder()(
             inputs_embeds=embeds[None],

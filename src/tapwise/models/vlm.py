@@ -50,7 +50,7 @@ class Vlm:
             log.warning("%s takes the plain path: %s", settings.path, reason)
         self.path: SharedPath | PlainPath = PlainPath(self.model, self.encoder)
         if settings.fast_path and not reason:
-            self.path = SharedPath(self.model, self.encoder, frozen_vision=not settings.train_vision)
+            self.path = SharedPath(self.model, self.encoder, not settings.train_vision, settings.flex_attention)
 
     def _choose_trainable(self, seed: int) -> Any:
         """The vision tower is everything outside the decoder and the head, so its projector is frozen with it."""
@@ -122,6 +122,14 @@ class Vlm:
             for i, tokens, logprobs in zip(rows, sampler.tokens, sampler.logprobs, strict=True):
                 results[i] = Generation(prompts[i], tuple(tokens), tuple(logprobs), self.version)
         return results
+
+    def forget_batched(self) -> None:
+        """For a checkpoint: drop the image features whose last bits depend on what they were batched with.
+
+        A resumed run starts with none. Those of large images stay, so that later epochs do not run the tower again.
+        """
+        if isinstance(self.path, SharedPath):
+            self.path.forget_batched()
 
     def save(self, folder: Path) -> None:
         """Write a folder that `Vlm` can load. Under LoRA it holds the adapter and names the base model."""

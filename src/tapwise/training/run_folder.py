@@ -25,6 +25,7 @@ CHANGEABLE = (
     "model.micro_batch_tokens",
     "model.sample_batch_tokens",
     "model.device",
+    "model.flex_attention",
     *(f"env.{key}" for key in PLACEMENT),
     "cluster.*",
     "learner.*",

@@ -1,0 +1,138 @@
+"""Block-sparse attention against the dense mask."""
+
+import random
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from test_fast_path import assert_same_gradient, gradient, load
+from torch.nn import functional
+from torch.nn.attention.flex_attention import flex_attention
+
+from tapwise.models import flex, tree
+from tapwise.models.encoder import Encoded
+
+CPU = torch.device("cpu")
+EMPTY = Encoded(np.empty(0, np.int64), np.empty((3, 0), np.int64), (), 0)
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def random_rows(seed):
+    """Each row leaves an earlier one somewhere, often at or beside the edge of a block."""
+    rng, rows = random.Random(seed), [[]]
+    for row in range(rng.randint(1, 9)):
+        shared, own = (rng.choice([1, 127, 128, 129, 256, 384, rng.randint(1, 400)]) for _ in range(2))
+        rows.append(rng.choice(rows)[:shared] + [row] * own)
+    return [EMPTY.extended(row) for row in rows[1:]]
+
+
+def dense_mask(packed):
+    mask = torch.zeros(len(packed.keys), len(packed.keys), dtype=torch.bool)
+    for path in map(torch.from_numpy, packed.paths):
+        mask[path[:, None], path] = torch.ones(len(path), len(path), dtype=torch.bool).tril()
+    return mask
+
+
+def blocks(counts, columns):
+    listed = torch.arange(columns.shape[-1]) < counts[0, 0, :, None]
+    return torch.zeros_like(listed).scatter(1, columns[0, 0].long(), listed)
+
+
+def visited(table):
+    """As the compiled kernel reads it: all of a full block, `mask_mod` within a mixed one, and nothing else."""
+    mixed, full = (
+        blocks(*listed).repeat_interleave(flex.BLOCK, 0).repeat_interleave(flex.BLOCK, 1)
+        for listed in ((table.kv_num_blocks, table.kv_indices), (table.full_kv_num_blocks, table.full_kv_indices))
+    )
+    nodes = torch.arange(len(full))
+    return full | mixed & table.mask_mod(0, 0, nodes[:, None], nodes)
+
+
+def dense_attention(query, key, value, mask, scale):
+    return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+
+
+def heads(count, device=CPU):
+    torch.manual_seed(0)
+    return [torch.randn(1, count, many, 16, device=device).transpose(1, 2) for many in (6, 2, 2)]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_block_mask_is_the_dense_one_and_lists_no_needless_block(seed):
+    packed = tree.Tree.of(random_rows(seed))
+    table, count = flex.SparseBlocks.of(packed.ends, CPU).table, len(packed.keys)
+    expected = torch.eye(table.seq_lengths[0], dtype=torch.bool)
+    expected[:count, :count] = dense_mask(packed)
+    assert torch.equal(visited(table), expected)
+    tiles = expected.view(-1, flex.BLOCK, len(expected) // flex.BLOCK, flex.BLOCK).sum((1, 3), dtype=torch.int16)
+    full, mixed = tiles == flex.BLOCK**2, (tiles > 0) & (tiles < flex.BLOCK**2)
+    assert torch.equal(blocks(table.full_kv_num_blocks, table.full_kv_indices), full)
+    assert torch.equal(blocks(table.kv_num_blocks, table.kv_indices), mixed)
+    assert torch.equal(blocks(table.full_q_num_blocks, table.full_q_indices), full.T)  # the backward pass reads these
+    assert torch.equal(blocks(table.q_num_blocks, table.q_indices), mixed.T)
+
+
+def test_the_blocks_to_visit_grow_linearly_with_the_replies():
+    def count(replies):
+        packed = tree.Tree.of([EMPTY.extended([0] * 3584 + [reply] * 256) for reply in range(1, replies + 1)])
+        table = flex.SparseBlocks.of(packed.ends, CPU).table
+        return int((table.kv_num_blocks + table.full_kv_num_blocks)[0, 0, : len(packed.keys) // flex.BLOCK].sum())
+
+    assert count(80) - count(8) == 72 * (count(9) - count(8))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_attention_gives_the_dense_output_and_is_traced_once_for_many_lengths(monkeypatch):
+    graphs = []
+    traced = torch.compile(flex_attention, fullgraph=True, dynamic=False, backend=lambda g, _: graphs.append(g) or g)
+    monkeypatch.setattr(flex, "_kernel", lambda: traced)
+    for length in (2, 300, 1000):
+        packed = tree.Tree.of([EMPTY.extended([0] * length + [reply] * 8) for reply in (1, 2, 3)])
+        inputs = heads(len(packed.keys))
+        output = flex.SparseBlocks.of(packed.ends, CPU).attend(*inputs, 0.3)
+        torch.testing.assert_close(output.transpose(1, 2), dense_attention(*inputs, dense_mask(packed), 0.3))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
+def test_the_block_mask_gives_the_plain_paths_gradient_and_can_be_switched_off(tiny_model, family, monkeypatch):
+    """FlexAttention has no backward pass on the CPU, so dense attention reads the table in its place."""
+    calls = []
+
+    def kernel(query, key, value, block_mask, scale, enable_gqa):
+        calls.append(enable_gqa)
+        return dense_attention(query, key, value, visited(block_mask), scale)
+
+    monkeypatch.setattr(flex, "usable", lambda *_: True)
+    monkeypatch.setattr(flex, "_kernel", lambda: kernel)
+    monkeypatch.setattr(flex, "_SHORTEST", flex.BLOCK)
+    path = tiny_model(family)
+    gradient(load(path, flex_attention=False))
+    load(path).generate(tiny.prompts()[:1], [0], 1.0)
+    assert not calls
+    actual = gradient(load(path, activation_checkpointing=True))
+    assert calls == [True] * 9  # three layers: for the reference, the loss and the gradient
+    assert_same_gradient(actual, gradient(load(path, fast_path=False)))
+
+
+@needs_cuda
+@pytest.mark.parametrize("seed", range(5))
+def test_the_cuda_kernel_gives_the_dense_output_and_gradient(seed):
+    packed, cuda = tree.Tree.of(random_rows(seed)), torch.device("cuda")
+    inputs = [one.requires_grad_() for one in heads(len(packed.keys), cuda)]
+    actual = flex.SparseBlocks.of(packed.ends, cuda).attend(*inputs, 0.3).transpose(1, 2)
+    expected = dense_attention(*inputs, dense_mask(packed).to(cuda), 0.3)
+    weights = torch.randn_like(expected)
+    results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (actual, expected)]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+@needs_cuda
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_cuda_trains_with_flex_attention_as_the_plain_path_does(tmp_path, monkeypatch, checkpointing):
+    monkeypatch.setitem(tiny.TEXT, "hidden_size", 64)  # the kernel needs heads of 16
+    path, settings = str(tiny.write_model("idefics3", tmp_path)), {"device": "cuda", "precision": "fp32"}
+    vlm = load(path, activation_checkpointing=checkpointing, **settings)
+    assert flex.usable(vlm.device, vlm.model.config.text_config)
+    assert_same_gradient(gradient(vlm), gradient(load(path, fast_path=False, **settings)))
