@@ -1,6 +1,7 @@
 """Collecting that runs ahead of the learner, and a learner that is lost."""
 
 import json
+import os
 import threading
 from collections import Counter
 
@@ -24,14 +25,20 @@ def rows(out):
 
 
 def lose_at(monkeypatch, *calls):
-    update, made = Solo.update, iter(range(1, 999))
+    update, pull, made, lost = Solo.update, Solo.pull, iter(range(1, 999)), []
 
     def unsteady(*arguments):
         if next(made) in calls:
+            lost.append(arguments[0])
             raise LearnerLostError("rank 1 died")
         return update(*arguments)
 
+    def living(team):
+        assert team not in lost
+        pull(team)
+
     monkeypatch.setattr(Solo, "update", unsteady)
+    monkeypatch.setattr(Solo, "pull", living)
 
 
 def test_episodes_are_sampled_during_updates_and_never_staler_than_the_bound(tmp_path, monkeypatch):
@@ -82,6 +89,16 @@ def test_a_learner_that_is_always_lost_stops_the_run(tmp_path, monkeypatch):
     lose_at(monkeypatch, *range(1, run.MAX_RESTARTS + 2))
     with pytest.raises(LearnerLostError, match=r"rank 1 died\nThe same command again resumes"):
         train("smoke", tmp_path, RL)
+
+
+def test_the_learner_sees_only_its_own_gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    monkeypatch.setattr(run, "_train", lambda *_: os.environ["CUDA_VISIBLE_DEVICES"])
+    servers = {"rollout": {"engine": "vllm", "gpus": [2, 3]}}
+    assert train("smoke", tmp_path, servers | {"learner.gpus": [0, 1]}) == "0,1"
+    assert train("smoke", tmp_path, servers) == "7"
+    with pytest.raises(ConfigError, match=r"both have \[2\]"):
+        train("smoke", tmp_path, servers | {"learner.gpus": [1, 2]})
 
 
 def test_servers_that_never_sleep_cannot_share_gpus(tmp_path):

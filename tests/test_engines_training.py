@@ -85,6 +85,16 @@ async def test_a_server_samples_what_the_model_itself_would(tmp_path, url, name)
         assert served.generation.logprobs == pytest.approx(local.generation.logprobs, abs=1e-4)
 
 
+def test_semi_online_training_and_its_sop_scores_go_through_a_server(tmp_path, url):
+    settings = {"stages": ["semi-online"], "data.demonstrations": 2, "eval.episodes": 2, "eval.validation_episodes": 1}
+    settings |= {"eval.live": False, "eval.sop": True, "model.max_reply_tokens": 12}
+    settings |= {"semi_online": {"updates": 2, "groups": 1, "group_size": 2, "algorithm": "grpo", "kl": 0.1}}
+    summary = train("smoke", tmp_path, settings | {"rollout": {"engine": "vllm", "urls": [url]}})
+    episodes = [json.loads(line) for line in (tmp_path / "episodes.jsonl").read_text().splitlines()]
+    assert {(e["update"], step["weight_version"]) for e in episodes for step in e["steps"]} == {(1, 0), (2, 1)}
+    assert [stage["sop"]["episodes"] for stage in summary["stages"]] == [2, 2]
+
+
 def test_training_launches_its_own_server_and_stops_it(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     before = psutil.Process().children()

@@ -10,11 +10,15 @@ class Clock:
     """The loop rests during a checkpoint or a local model's batch. However long that takes, it is one tick."""
 
     def __init__(self) -> None:
-        self._now = 0.0
+        self._now, self._running = 0.0, True
+
+    def stop(self) -> None:
+        self._running = False
 
     def _tick(self) -> None:
         self._now += TICK
-        asyncio.get_running_loop().call_later(TICK, self._tick)
+        if self._running:
+            asyncio.get_running_loop().call_later(TICK, self._tick)
 
     @property
     def now(self) -> float:

@@ -2,8 +2,6 @@
 
 import asyncio
 import itertools
-import logging
-import os
 import resource
 import socket
 from collections.abc import Hashable
@@ -26,8 +24,6 @@ from tapwise.engines.waiting import patience
 from tapwise.engines.weights import Publisher
 from tapwise.models.vlm import Vlm
 from tapwise.policies.base import Policy
-
-log = logging.getLogger(__name__)
 
 APIS: dict[str, Api] = {"vllm": Vllm(), "sglang": Sglang()}
 _LOGS, _WEIGHTS = "servers", "server_weights"
@@ -78,11 +74,6 @@ class RemoteEngine:
 
     def _processes(self) -> list[Process]:
         settings, vlm, publisher = self._settings, self._vlm, self._publisher
-        if settings.launch == "engine" and vlm.device.type == "cuda" and not settings.share_gpus:
-            index, visible = vlm.device.index or 0, os.environ.get("CUDA_VISIBLE_DEVICES")
-            ours = visible.split(",")[index].strip() if visible else str(index)
-            if not settings.gpus or ours in map(str, settings.gpus):
-                log.warning("the learner and a server may both take GPU %s; set rollout.gpus or share_gpus", ours)
         context = vlm.settings.max_prompt_tokens + vlm.settings.max_reply_tokens + _SPARE_TOKENS
         context = min(context, getattr(vlm.model.config.get_text_config(), "max_position_embeddings", context))
         gpus = len(settings.gpus) // settings.replicas or 1

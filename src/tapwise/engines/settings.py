@@ -47,6 +47,15 @@ class RolloutSettings(Settings):
             raise ValueError(f"{self.replicas} replicas would all take the same GPU; list theirs in gpus")
         return self
 
+    @property
+    def takes_turns(self) -> bool:
+        return self.share_gpus and self.engine != "local"
+
+    @property
+    def rivals_learner(self) -> bool:
+        """Whether it starts servers on this machine that hold their GPUs all the time."""
+        return self.engine != "local" and not (self.urls or self.share_gpus)
+
     def addresses(self) -> list[str]:
         """The servers' roots: the control routes do not lie under /v1."""
         from tapwise.policies.client import checked_url

@@ -1,5 +1,6 @@
 """Scores a policy on recorded episodes, and resumes where it stopped."""
 
+import asyncio
 import hashlib
 import logging
 from collections import Counter
@@ -79,6 +80,7 @@ def replay_once(
     policy: Policy,
     settings: SopSettings,
     on_done: Callable[[int, Episode], object],
+    runner: asyncio.Runner | None = None,
 ) -> None:
     """One rollout of each chosen episode, handed to `on_done` with its index."""
     patches = Patches(kind="off-policy", always=True) if settings.mode == "step" else Patches()
@@ -89,7 +91,7 @@ def replay_once(
             on_done(indices[job], episode)
             bar.advance()
 
-        replay(recorded, policy, jobs, settings.rule, patches, settings.max_workers, finish, low)
+        replay(recorded, policy, jobs, settings.rule, patches, settings.max_workers, finish, low, runner)
 
 
 def sop(

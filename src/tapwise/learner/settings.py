@@ -1,6 +1,7 @@
 """Where the learner runs. Imports no torch."""
 
 import os
+from typing import Annotated
 
 from pydantic import Field
 
@@ -14,6 +15,11 @@ class LearnerSettings(Settings):
     processes: int = Field(default=1, ge=1)  # more than one: FSDP2 on Ray. Under torchrun, its world size counts
     cpu_offload: bool = False  # weights, gradients and the optimiser wait in host memory
     timeout: float = Field(default=300, ge=1)  # seconds of silence after which a rank is lost
+    gpus: list[Annotated[int, Field(ge=0)]] = Field(default=[])  # empty: all that the driver sees
+
+    def variables(self) -> dict[str, str]:
+        """For the driver and what it starts, before CUDA is first used."""
+        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, self.gpus))} if self.gpus else {}
 
 
 def under_torchrun() -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -59,14 +59,17 @@ class Pool:
         make: Callable[[int], Env] | None = None,
         judge: Judge | None = None,
         cluster: ClusterSettings | None = None,
+        runner: asyncio.Runner | None = None,
     ) -> None:
+        """Given another pool's `runner`, it shares that loop, and so can use the policies that live on it."""
         self.settings, self.judge = settings, judge
         self.envs = [(make or settings.make)(0)]
         check_methods(self.envs[0])
         self.hooks = self.envs[0] if isinstance(self.envs[0], BaseEnv) else BaseEnv()
         self.budgets = settings.budgets(self.envs[0])
-        self.runner, self._stack, self._numbers = asyncio.Runner(), ExitStack(), itertools.count()
-        clock = Clock()
+        self.runner, self._stack, self._numbers = runner or asyncio.Runner(), ExitStack(), itertools.count()
+        self._borrowed, clock = runner is not None, Clock()
+        self._stack.callback(clock.stop)
         patience: float | None = PATIENCE if isinstance(self.envs[0], BaseEnv) else LONG_PATIENCE
         self._devices: Devices = LocalDevices(self.envs, make or settings.make)
         if cluster and cluster.address:
@@ -86,7 +89,7 @@ class Pool:
                 lease.replace()
             await asyncio.gather(*(lease.closed() for lease in self._dispatcher.leases))
 
-        with self._stack, self.runner:
+        with self._stack, nullcontext() if self._borrowed else self.runner:
             try:
                 self.runner.run(close_all())
             finally:

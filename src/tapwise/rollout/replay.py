@@ -1,5 +1,6 @@
 """Replays recorded episodes, many at once."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ def replay(
     workers: int,
     on_done: Callable[[int, Episode], object],
     instructed: bool = False,
+    runner: asyncio.Runner | None = None,
 ) -> None:
     """A job is an index into `recorded` and a seed. Each rollout goes to `on_done` with its job's number."""
 
@@ -33,5 +35,5 @@ def replay(
         source = recorded[jobs[job][0]]
         on_done(job, replace(episode, task=source.task, env=source.env, source=source.source))
 
-    with Pool(EnvSettings(devices=workers), lambda _: ReplayEnv(recorded, rule, instructed)) as pool:
+    with Pool(EnvSettings(devices=workers), lambda _: ReplayEnv(recorded, rule, instructed), runner=runner) as pool:
         pool.stream(policy, [(Task(TEMPLATE, index), seed) for index, seed in jobs], finish, patches)

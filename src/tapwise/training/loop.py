@@ -157,6 +157,7 @@ class Loop:
     def _checkpoint(self, name: str, stage: Stage) -> None:
         state, context = self._state, self._context
         self._tick()
+        context.team.pull()
         title = self._checkpoint_name(name, state.update)
         with self._folder.checkpoint(title, state, context.recipe.keep_checkpoints) as folder:
             context.save_model(folder)

@@ -89,7 +89,7 @@ class Online:
         metrics = {**self._mixed, "replay_buffer": len(self._replay.items), "epoch": self._curriculum.epoch, **tasks}
         if self.settings.max_staleness:
             versions = [g.version for episode in episodes for step in episode.steps if (g := step.reply.generation)]
-            metrics["staleness"] = self._context.vlm.version - min(versions)
+            metrics["staleness"] = (self._context.vlm.version - min(versions)) / self.settings.minibatches
         return metrics | {f"pool_{name}": count for name, count in self._context.pool.health().items()}
 
     def save(self, folder: Path) -> dict[str, Any]:

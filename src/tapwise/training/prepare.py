@@ -115,6 +115,7 @@ def load_context(
     warn_of_obstacles([*chain(*recorded.values())], recipe.eval.rule, dialect)
     team = start_team(recipe, vlm)
     stack.callback(team.close)
+    _warn_of_placement(recipe, team.runtime()["device"])
     engine = make_engine(recipe.rollout, vlm, dialect, out)
     stack.callback(lambda: pool.runner.run(engine.close()))
     context = Context(recipe, vlm, dialect, pool, examples, recorded, out, team, engine, stack)
@@ -126,6 +127,15 @@ def load_context(
     runtime = ", ".join(team.runtime().values())
     log.info("%s: %s; the largest micro-batch, %d tokens, fits in memory", recipe.model.path, runtime, tokens)
     return context
+
+
+def _warn_of_placement(recipe: Recipe, device: str) -> None:
+    rollout = recipe.rollout
+    if rollout.engine == "local" and (rollout.urls or rollout.replicas > 1 or rollout.gpus or rollout.command):
+        log.warning('rollout.engine is "local", so no server is used')
+    parted = rollout.gpus and recipe.learner.gpus
+    if "cuda" in device and rollout.rivals_learner and rollout.launch == "engine" and not parted:
+        log.warning("the learner and a server may take the same GPU; set learner.gpus and rollout.gpus, or share_gpus")
 
 
 def start_team(recipe: Recipe, vlm: "Vlm") -> "Team":

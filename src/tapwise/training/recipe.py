@@ -86,8 +86,10 @@ class Recipe(Settings):
                 )
         if self.eval.sop and (self.eval.test_file or self.eval.validation_file):
             raise ValueError("eval.sop records its own episodes; leave it out, or test_file and validation_file")
-        if self.asynchronous and self.rollout.share_gpus:
+        if self.asynchronous and self.rollout.takes_turns:
             raise ValueError("with rl.max_staleness the servers never sleep, so they cannot have rollout.share_gpus")
+        if self.rollout.rivals_learner and (both := sorted(set(self.learner.gpus) & set(self.rollout.gpus))):
+            raise ValueError(f"learner.gpus and rollout.gpus both have {both}; part them, or set rollout.share_gpus")
         make_dialect(self.dialect)
         return self
 

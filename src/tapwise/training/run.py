@@ -2,13 +2,15 @@
 
 import json
 import logging
+import os
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tapwise.cluster.switches import environment
 from tapwise.core import CheckpointError, InputError, TrainingStoppedError
 from tapwise.core.errors import LearnerLostError
 from tapwise.core.files import write_json
@@ -35,16 +37,19 @@ def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | No
     `overrides` maps dotted keys, such as `rl.updates`, to values.
     """
     if is_follower():
+        with suppress(InputError):  # the driver reports it
+            os.environ.update(load_recipe(recipe, overrides).learner.variables())
         follow()
-    with leading():
+    with leading(), ExitStack() as stack:
         plan, folder = load_recipe(recipe, overrides), RunFolder(Path(out))
-        pool = Pool(plan.env, judge=make_judge(plan.judge), cluster=plan.cluster)
-        with pool, folder.locked(), ExitStack() as stack:
-            try:
-                return _train(plan, folder, pool, stack)
-            except TrainingStoppedError as error:
-                kept = "".join(f"\nThe last good checkpoint is {path}; {_GO_ON}" for path in folder.saved()[-1:])
-                raise TrainingStoppedError(f"training stopped: {error}{kept}") from None
+        stack.enter_context(environment(plan.learner.variables()))
+        pool = stack.enter_context(Pool(plan.env, judge=make_judge(plan.judge), cluster=plan.cluster))
+        stack.enter_context(folder.locked())
+        try:
+            return _train(plan, folder, pool, stack)
+        except TrainingStoppedError as error:
+            kept = "".join(f"\nThe last good checkpoint is {path}; {_GO_ON}" for path in folder.saved()[-1:])
+            raise TrainingStoppedError(f"training stopped: {error}{kept}") from None
 
 
 def _last(folder: RunFolder) -> tuple[Path | None, State]:
@@ -108,7 +113,7 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> d
     changes = folder.begin(recipe, data, state)
     try:
         record_demonstrations(context)
-        if recipe.rollout.share_gpus:
+        if recipe.rollout.takes_turns:
             context.team.rest()
         pool.runner.run(context.engine.start())
     except InputError:

@@ -56,5 +56,5 @@ def _sop(context: Context, split: Split, stage: str, path: Path | None) -> dict[
             append_episodes(path, [episode], stage=stage)
 
     settings = SopSettings(rule=context.recipe.eval.rule, max_workers=context.recipe.env.size)
-    replay_once(recorded, range(len(recorded)), context.policy(), settings, keep)
+    replay_once(recorded, range(len(recorded)), context.policy(), settings, keep, context.pool.runner)
     return sop_scores(results) | {"rule": settings.rule}

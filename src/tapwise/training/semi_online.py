@@ -54,10 +54,12 @@ class SemiOnline:
             for i in range(s.group_size)
         ]
         policy, done = context.policy(s.temperature), dict[int, Episode]()
-        replay(self._recorded, policy, jobs, s.rule, self._patches, context.recipe.env.size, done.__setitem__)
-        # Only a rollout that mismatched needs the teacher, so leaving it out would flatter its group.
+        workers, runner = context.recipe.env.size, context.pool.runner
+        replay(self._recorded, policy, jobs, s.rule, self._patches, workers, done.__setitem__, runner=runner)
+        # Longer rollouts are likelier to be lost, and only mismatches need the teacher: leaving one out biases a group.
         if lost := [episode for episode in done.values() if episode.reward is None]:
-            raise ServerError(f"the teacher failed: {lost[0].error}\nThe same command again resumes the run")
+            whose = "the teacher" if context.recipe.rollout.engine == "local" else "a server"
+            raise ServerError(f"{whose} failed: {lost[0].error}\nThe same command again resumes the run")
         groups = [[done[g * s.group_size + i] for i in range(s.group_size)] for g in range(count)]
         return [
             Group(group, [Rollout(e.steps, tuple(step_reward(step, s.released) for step in e.steps)) for e in group])

@@ -40,7 +40,7 @@ class Context:
     def publish(self) -> None:
         """Sample from the learner's present weights, in the episodes that are under way too."""
         self.team.pull()
-        if self.recipe.rollout.share_gpus:
+        if self.recipe.rollout.takes_turns:
             self.team.rest()
         self.pool.runner.run(self.engine.load())
 
@@ -66,7 +66,6 @@ class Context:
 
     def save_model(self, folder: Path) -> None:
         """With the settings that evaluating it needs."""
-        self.team.pull()
         self.vlm.save(folder)
         limits = self.recipe.model.model_dump(include={"max_prompt_tokens", "max_reply_tokens"})
         record_settings(folder, dialect=self.dialect.settings.model_dump(), model=limits)
