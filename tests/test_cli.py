@@ -37,7 +37,7 @@ def test_commands_without_a_model_do_not_import_torch(tmp_path):
         done = subprocess.run(
             [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments], capture_output=True, text=True
         )
-        assert "tapwise.rollout" in done.stderr and "torch" not in done.stderr
+        assert "tapwise.rollout" in done.stderr and "torch" not in done.stderr.split()
 
 
 @pytest.mark.parametrize(

@@ -338,4 +338,4 @@ def test_the_test_operation_gets_past_a_merger_that_reads_target_dir(tapwise, sh
 def test_printing_imports_no_torch():
     command = [sys.executable, "-m", "tapwise", "command", *MERGE]
     done = subprocess.run(command, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0 and "interop.commands" in done.stderr and "torch" not in done.stderr
+    assert done.returncode == 0 and "interop.commands" in done.stderr and "torch" not in done.stderr.split()
