@@ -32,7 +32,7 @@ SERVER, RANK = r": pid (\d+), at http", r"learner rank \d+ is process (\d+)"
 RAYS_OWN = ("ray::IDLE", "ray::DashboardAgent", "ray::RuntimeEnvAgent")
 PATIENCE = 900  # seconds without progress before the run counts as stuck
 FULL = {"rl.updates": 48, "rl.checkpoint_every": 2, "rl.validate_every": 0}
-QUICK = FULL | {"rl.updates": 16, "rl.groups": 8, "rl.group_size": 6, "rl.tasks": 240, "env.devices": 48}
+QUICK = FULL | {"rl.updates": 32, "rl.groups": 8, "rl.group_size": 6, "rl.tasks": 240, "env.devices": 48}
 QUICK |= {"env.templates": ["contacts.call"], "eval.episodes": 64, "data.demonstrations": 2}
 QUICK |= {"reason.batch_size": 8, "reason.epochs": 25, "reason.rounds": 0, "reason.validate_every": 0}
 
@@ -118,7 +118,15 @@ def kill_workers(driver):
 
 
 def kill_node(driver):
-    driver.cluster.remove_node(driver.cluster.nodes[-1])
+    """It must hold devices when it goes. Another joins in its place."""
+    node = driver.cluster.nodes[-1]
+
+    def workers():
+        return set(psutil.Process(node.process.pid).children(recursive=True)) & set(driver.titled("ray::DeviceActor"))
+
+    if not driver.wait(workers):
+        return False
+    driver.cluster.remove_node(node)
     driver.cluster.add_node(**NODE)
     return True
 
@@ -211,8 +219,9 @@ def left_behind(driver):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one task, and 16 small updates")
+    parser.add_argument("--quick", action="store_true", help="one task, and 32 small updates")
     parser.add_argument("--faults", nargs="*", choices=FAULTS, default=list(FAULTS))
+    parser.add_argument("--updates", type=int, help="another length, for which learning is not required")
     parser.add_argument("--engine", choices=["vllm", "sglang"], default="vllm", help="whose routes to use")
     parser.add_argument("--staleness", type=int, default=0, help="rl.max_staleness")
     parser.add_argument("--out", type=Path, help="keep the runs and the driver's log here")
@@ -224,7 +233,7 @@ def main():
 
 
 def measure(options, folder):
-    settings = QUICK if options.quick else FULL
+    settings = (QUICK if options.quick else FULL) | ({"rl.updates": options.updates} if options.updates else {})
     first = {"stages": ["reason"] if options.quick else ["sft", "reason"], "eval.episodes": 2}
     train("quickstart", folder / "start", settings | first)
     settings = settings | {"stages": ["rl"], "data.demonstrations": 0, "model.path": str(folder / "start")}
@@ -253,8 +262,9 @@ def measure(options, folder):
     before, after = (stage["success"] for stage in json.loads((out / "summary.json").read_text())["stages"])
     result |= dict(zip(("miscounted", "lost", "episodes"), miscounted(out, recipe.rl), strict=True))
     result |= {"wrongly_scored": wrongly_scored(out, recipe.env), "success_before": before, "success_after": after}
-    flaws = [result[key] for key in ("left_behind", "tracebacks", "miscounted", "wrongly_scored")]
-    return result | {"passed": survived == len(options.faults) and not any(flaws) and after > before}
+    flaws = [result[key] for key in ("left_behind", "tracebacks", "miscounted", "lost", "wrongly_scored")]
+    learned = after > before or options.updates is not None
+    return result | {"passed": survived == len(options.faults) and not any(flaws) and learned}
 
 
 if __name__ == "__main__":

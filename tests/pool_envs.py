@@ -36,6 +36,8 @@ class Fated(SimEnv, BaseEnv):
         seen = await super().step(reply)
         self.steps += 1
         for file in self.folder.glob(f"{self.seed}.*") if self.steps == 2 else ():
+            if file.suffix == ".poison":  # strikes every time
+                os._exit(1)
             file.unlink()
             (self.folder / "struck").write_text(str(os.getpid()))
             if file.suffix == ".hang":
@@ -49,7 +51,14 @@ class Fated(SimEnv, BaseEnv):
         return {"steps": self.steps, "pid": os.getpid(), "node": node(), "tree_need": self.tree_need}
 
     async def close(self):
-        logging.getLogger("tapwise.mine").warning("closed a device")
+        logging.getLogger("tapwise.mine").warning("closed a device" if hasattr(self, "steps") else "closed unused")
+
+
+class Deadly(SimEnv):
+    def __init__(self):
+        if ray.get_runtime_context().get_actor_id():
+            os._exit(1)
+        super().__init__()
 
 
 class Unreadable(Screenshot):

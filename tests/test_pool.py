@@ -1,6 +1,7 @@
 """The pool in one process. Devices wait on events that the tests set."""
 
 import asyncio
+import contextvars
 import threading
 import time
 from collections import Counter
@@ -14,7 +15,9 @@ from tapwise.cluster.placement import Node, choose, reaching
 from tapwise.core import Action, DeviceLostError, EnvError, Observation, Reply, Screenshot, StopReason, Task
 from tapwise.envs.base import BaseEnv
 from tapwise.envs.settings import EnvSettings
+from tapwise.envs.sim import SimEnv
 from tapwise.evaluation import evaluate
+from tapwise.policies import load_policy
 from tapwise.rollout import quarantine
 from tapwise.rollout.pool import Pool
 
@@ -310,3 +313,19 @@ def test_devices_settle_in_proportion_and_within_each_nodes_room(seed):
 def test_a_device_goes_only_where_its_address_means_the_same(settings, wanted):
     found = reaching([node(1), node(2), node(3)], EnvSettings(**settings), 0, "10.0.0.1")
     assert "".join(one.id for one in found) == wanted
+
+
+def test_what_an_environment_sets_in_one_call_it_finds_in_the_next():
+    seed = contextvars.ContextVar("seed")
+
+    class Remembers(SimEnv):
+        async def reset(self, task):
+            seed.set(task.seed)
+            return await super().reset(task)
+
+        async def score(self):
+            return seed.get() / 10
+
+    with Pool(EnvSettings(devices=2), lambda _: Remembers()) as pool:
+        episodes = pool.run(load_policy("noop"), [(Task("contacts.call", n), 0) for n in range(4)])
+    assert [episode.reward for episode in episodes] == [0, 0.1, 0.2, 0.3]

@@ -15,6 +15,7 @@ from ray_cluster import SMALL, ray_cluster
 from typer.testing import CliRunner
 
 from tapwise.cli.commands import app
+from tapwise.cluster.clock import Clock
 from tapwise.cluster.ray import connect
 from tapwise.cluster.settings import ClusterSettings
 from tapwise.core import Action, ConfigError, Reply, Task
@@ -103,12 +104,36 @@ def test_a_killed_actor_is_replaced_and_a_bug_is_not_retried(cluster, tmp_path, 
         (tmp_path / "0.bug").touch()
         with pytest.raises(KeyError, match="a slip of the author's"):
             pool.run(Watching(), JOBS)
-    assert "closed a device" in caplog.text
+    assert "closed a device" in caplog.text and caplog.text.count("closed unused") >= 2
 
 
-def test_a_frozen_actor_is_killed_and_a_hung_step_is_given_up(cluster, tmp_path, caplog):
-    """The time-outs are short, so there are retries enough for any false alarm."""
-    with fated(cluster, tmp_path, {"health_timeout": 2}, devices=2, retries=1000) as pool:
+def test_a_task_that_always_kills_its_actor_is_the_only_one_lost(cluster, tmp_path):
+    (tmp_path / "0.poison").touch()
+    with fated(cluster, tmp_path, devices=6, retries=0) as pool:
+        assert [episode.reward for episode in pool.run(Watching(batched=True), JOBS[:6])] == [None, 1, 1, 1, 1, 1]
+
+
+def test_an_environment_that_kills_its_actor_at_once_is_named(cluster):
+    pool = Pool(EnvSettings(name="pool_envs:Deadly"), cluster=ClusterSettings(address=cluster.address))
+    with pool, pytest.raises(ConfigError, match="lost while making the environment: its process died"):
+        pool.run(EXPERT, JOBS)
+
+
+def test_a_frozen_actor_is_killed_and_a_hung_step_is_given_up(cluster, tmp_path, caplog, monkeypatch):
+    """The time-outs are short, so they run out only while something has been struck, and there are many retries."""
+    wait = Clock.wait
+
+    def frozen():
+        with suppress(OSError, ValueError, psutil.Error):
+            return psutil.Process(int((tmp_path / "struck").read_text())).status() == psutil.STATUS_STOPPED
+
+    async def patient(clock, future, seconds):
+        while not (done := await wait(clock, future, seconds)) and seconds == 1.5 and not frozen():
+            pass
+        return done
+
+    monkeypatch.setattr(Clock, "wait", patient)
+    with fated(cluster, tmp_path, {"health_timeout": 1.5}, devices=2, retries=1000) as pool:
         (tmp_path / "1.freeze").touch()
         assert whole(pool.run(EXPERT, JOBS)) and "was lost" in caplog.text
         with suppress(psutil.NoSuchProcess):

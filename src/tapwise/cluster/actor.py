@@ -14,7 +14,7 @@ from typing import Any
 
 from tapwise.cluster.clock import abandon
 from tapwise.core import ConfigError, EnvError, Observation, Reply, Screenshot, TapwiseError, Task
-from tapwise.envs.base import BaseEnv, Env, TreeNeed
+from tapwise.envs.base import BaseEnv, Env, TreeNeed, close_env
 from tapwise.envs.checker import checked_observation, checked_score
 from tapwise.envs.settings import EnvSettings
 
@@ -71,8 +71,12 @@ class DeviceActor:
             self._make: Callable[[int], Env] = pickle.loads(make)  # sent by the driver, as all of Ray's calls are
         except ImportError as error:
             raise ConfigError(f"cannot load the environment: {error}") from None
-        if isinstance(env := self._make(0), BaseEnv):
-            env.preflight()
+        env = self._make(0)
+        try:
+            if isinstance(env, BaseEnv):
+                env.preflight()
+        finally:
+            await close_env(env)
         if not settings.emulators:
             return settings.size
         from tapwise.envs.emulators import engine, host
@@ -122,8 +126,7 @@ class DeviceActor:
             if held.call and not held.call.done():
                 abandon(held.call)
                 await asyncio.wait([held.call])
-            if hasattr(held.env, "close"):
-                await held.env.close()
+            await close_env(held.env)
 
     def _using(self, key: int) -> Env:
         self._held[key].call = asyncio.current_task()

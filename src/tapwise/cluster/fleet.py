@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
@@ -17,7 +18,7 @@ from tapwise.cluster.remote import RemoteEnv, RemoteEnvWithExpert
 from tapwise.cluster.settings import ClusterSettings
 from tapwise.cluster.worker import Worker
 from tapwise.core import ConfigError, DeviceLostError, EnvError
-from tapwise.envs.base import BaseEnv, Env, TreeNeed
+from tapwise.envs.base import BaseEnv, Env, TreeNeed, close_env
 from tapwise.envs.settings import EnvSettings
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Fleet:
         )
         self._nodes: dict[str, Node] = {}
         self._surveys: dict[str, asyncio.Task[None]] = {}
+        self._deaths = Counter[str]()  # of surveying workers in a row, by node
         self._stays: dict[int, _Stay] = {}
         self._keys, self._asked_expert = itertools.count(), set[int]()
         self._driver_ip = ""
@@ -97,12 +99,17 @@ class Fleet:
         finally:
             for worker in workers:
                 worker.kill("the pool was closed", quietly=True)
+            await close_env(self._sample)
 
     async def _open(self) -> None:
         """All start together, so that a simulator's first batches do not depend on which worker is up first."""
         await self._poll()
         self._polling = asyncio.create_task(self._keep_polling())
         await asyncio.gather(*self._surveys.values())
+        while self._nodes and not any(node.room for node in self._nodes.values()):
+            if all(node.refusal for node in self._nodes.values()):
+                break
+            await asyncio.sleep(POLL_SECONDS)
         if all(node.refusal for node in self._nodes.values()):
             raise ConfigError(f"no node of the cluster can hold a device:{self._refusals() or ' none offers a CPU'}")
         for device in range(self._settings.size):
@@ -134,9 +141,13 @@ class Fleet:
     async def _survey(self, node: Node, worker: Worker) -> None:
         """Learns from its first worker whether the node can hold devices, and how many."""
         await asyncio.shield(worker.started)
-        if worker.refusal and not node.refusal:
-            log.info("%s gets no devices: %s", worker.place, worker.refusal)
-        node.room, node.refusal = worker.room, str(worker.refusal or "")
+        refusal = str(worker.refusal or "")
+        self._deaths[node.id] = self._deaths[node.id] + 1 if worker.death.done() else 0
+        if not refusal and self._deaths[node.id] >= MAX_STARTS:
+            refusal = f"{MAX_STARTS} workers were lost while making the environment: {worker.death.result()}"
+        if refusal and not node.refusal:
+            log.info("%s gets no devices: %s", worker.place, refusal)
+        node.room, node.refusal = worker.room, refusal
         if not node.room:
             node.next_survey = self._clock.now + (SURVEY_SECONDS if node.refusal else 0)
             return

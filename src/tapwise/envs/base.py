@@ -30,6 +30,11 @@ class Env(Protocol):
         """Judge the finished episode, from 0 to 1. Above 0.5 is a success."""
 
 
+async def close_env(env: object) -> None:
+    if hasattr(env, "close"):
+        await env.close()
+
+
 class BaseEnv:
     """Further hooks, for real devices and benchmarks. Called on subclasses only, so users' names cannot clash."""
 

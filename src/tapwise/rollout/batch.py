@@ -30,6 +30,12 @@ class Job:
     tried: set[int] = field(default_factory=set)  # the devices that it failed on
     failures: int = 0
     lost_devices: int = 0
+    crashes: int = 0  # of workers that held it among others
+
+    @property
+    def suspect(self) -> bool:
+        """It may be what kills workers, so no two such jobs run at once, and its next crashes cost retries."""
+        return self.crashes >= 2
 
 
 @dataclass(eq=False, repr=False)

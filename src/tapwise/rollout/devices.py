@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from tapwise.envs import Env
-from tapwise.envs.base import BaseEnv, TreeNeed
+from tapwise.envs.base import BaseEnv, TreeNeed, close_env
 
 
 class Devices(Protocol):
@@ -27,11 +27,6 @@ class Devices(Protocol):
 
     async def close(self) -> None:
         """Called after every device has been discarded."""
-
-
-async def close_env(env: object) -> None:
-    if hasattr(env, "close"):
-        await env.close()
 
 
 class LocalDevices:

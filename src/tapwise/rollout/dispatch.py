@@ -37,6 +37,7 @@ class Dispatcher:
         self.batches: list[Started] = []
         self.busy: set[int] = set()
         self.restarted = 0
+        self._on_trial = False  # whether a suspect job is running
         self._batchers: dict[int, Batcher] = {}  # by the id of their policy
 
     def add(self, batch: Started) -> None:
@@ -59,7 +60,7 @@ class Dispatcher:
                 if not idle:
                     break
                 job = batch.restarts.popleft()
-                if choices := idle & self.quarantine.best(job.tried):
+                if not (job.suspect and self._on_trial) and (choices := idle & self.quarantine.best(job.tried)):
                     idle.remove(device := min(choices))
                     self._begin(batch, job, device)
                 else:
@@ -78,6 +79,7 @@ class Dispatcher:
             batcher = self._batchers[id(batch.policy)] = Batcher(batch.policy, self._clock, self._patience)
         batcher.join(key := (batch.number, job.number))
         self.busy.add(device)
+        self._on_trial |= job.suspect
         task = self._loop().create_task(self._play(batch, job, device, self.leases[device], partial(batcher.ask, key)))
         batch.playing.add(task)
         task.add_done_callback(partial(self._ended, batch, job, device, batcher))
@@ -85,6 +87,7 @@ class Dispatcher:
     def _ended(self, batch: Started, job: Job, device: int, batcher: Batcher, task: asyncio.Task[Episode]) -> None:
         batch.playing.remove(task)
         self.busy.remove(device)
+        self._on_trial &= not job.suspect
         batcher.leave((batch.number, job.number))
         try:
             episode = self._settle(batch, job, device, task)
@@ -114,7 +117,10 @@ class Dispatcher:
                 self.quarantine.passed(device)
                 return episode
             self._blame(job, device, str(episode.error))
-            job.failures += 1
+            if self._devices.worker_died(device) and not job.suspect:
+                job.crashes += 1
+            else:
+                job.failures += 1
             again = job.failures <= self._settings.retries
         if not again:
             return episode

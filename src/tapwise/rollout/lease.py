@@ -1,6 +1,7 @@
 """An episode's hold on a device: one call at a time, each with a time-out."""
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ class Lease:
         self._limits, self._clock, self._discard = settings.time_limits(), clock, discard
         self._call: asyncio.Future[Any] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._context = contextvars.copy_context()  # what an environment sets in one call, it finds in the next
         self.expired = False
 
     async def begin(self) -> None:
@@ -34,8 +36,11 @@ class Lease:
         await self.closed()
 
     async def call(self, name: str, work: Awaitable[T]) -> T:
+        async def run() -> T:
+            return await work
+
         limit = self._limits["reset" if name == "reset" else "step"]
-        call = self._call = asyncio.ensure_future(work)
+        call = self._call = asyncio.create_task(run(), context=self._context)
         if not await self._clock.wait(call, limit):
             self.expired = True
             self.replace()
