@@ -9,6 +9,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ADBUTILS_ADB_PATH"] = "/usr/bin/true"
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SLOWEST = ("test_faults", "test_semi_online", "test_sharded", "test_training")
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +22,7 @@ def tiny_model(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that parallel workers end together."""
-    items.sort(key=lambda item: item.path.stem not in ("test_cli", "test_semi_online", "test_training"))
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)
 
 
 @pytest.fixture(scope="session", autouse=True)
