@@ -1,7 +1,7 @@
 """A cache with a bound in bytes."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 V = TypeVar("V")
@@ -25,6 +25,10 @@ class SizedCache(Generic[V]):
         self._items[key] = value, size
         while self._used > self._limit:
             self._used -= self._items.popitem(last=False)[1][1]
+
+    def keep(self, wanted: Callable[[V], bool]) -> None:
+        for key in [key for key, (value, _) in self._items.items() if not wanted(value)]:
+            self._used -= self._items.pop(key)[1]
 
     def clear(self) -> None:
         self._items.clear()

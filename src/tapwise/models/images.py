@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 from transformers import AutoImageProcessor, AutoProcessor
 
@@ -14,6 +16,7 @@ from tapwise.models.cache import SizedCache
 
 TILED = ("idefics3", "smolvlm")
 _CACHE_BYTES = 128 << 20
+_LAYOUTS = 1024  # image sizes
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class ImageReader:
         if self.has_grid:  # GLM's limit counts each frame of a patch
             frames = self.processor.temporal_patch_size if config.model_type == "glm4v" else 1
             self.max_pixels = self.processor.size["longest_edge"] // frames
-        self._layouts: dict[tuple[int, int], ImageLayout] = {}
+        self._layouts = lru_cache(_LAYOUTS)(lambda size: self._read(Image.new("RGB", size))[0])
         self._cache: SizedCache[dict[str, Tensor]] = SizedCache(_CACHE_BYTES)
         if tile_pixels:
             self._use_one_tile(config, tile_pixels)
@@ -52,24 +55,22 @@ class ImageReader:
         self.processor.image_seq_len = (side // unit) ** 2
 
     def layout(self, screenshot: Screenshot) -> ImageLayout:
-        """Depends on the size alone, so most screenshots need no decoding for it."""
-        if screenshot.size not in self._layouts:
-            self._layouts[screenshot.size] = self._read(screenshot)[0]
-        return self._layouts[screenshot.size]
+        """Depends on the size alone, so the screenshot is not decoded."""
+        return self._layouts(screenshot.size)
 
     def tensors(self, screenshot: Screenshot) -> dict[str, Tensor]:
         if (found := self._cache.get(screenshot.digest)) is None:
-            found = self._read(screenshot)[1]
+            found = self._read(screenshot.image())[1]
             self._cache.put(screenshot.digest, found, sum(tensor.nbytes for tensor in found.values()))
         return found
 
-    def _read(self, screenshot: Screenshot) -> tuple[ImageLayout, dict[str, Tensor]]:
+    def _read(self, image: Image.Image) -> tuple[ImageLayout, dict[str, Tensor]]:
         if self.has_grid:
-            tensors = dict(self.processor(images=[screenshot.image()], return_tensors="pt"))
+            tensors = dict(self.processor(images=[image], return_tensors="pt"))
             rows, columns = (side // self.processor.merge_size for side in tensors["image_grid_thw"][0, 1:].tolist())
             return ImageLayout([self.token_id] * (rows * columns), (rows, columns)), tensors
         output = self.processor(
-            text=self.processor.image_token, images=[screenshot.image()], add_special_tokens=False, return_tensors="pt"
+            text=self.processor.image_token, images=[image], add_special_tokens=False, return_tensors="pt"
         )
         tensors = {name: value for name, value in output.items() if "pixel" in name or "image" in name}
         return ImageLayout(output["input_ids"][0].tolist(), None), tensors

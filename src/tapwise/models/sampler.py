@@ -10,7 +10,7 @@ from torch import Tensor
 
 def token_logprobs(logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     """log softmax(logits[rows[i]] / temperature)[tokens[i]], in fp32."""
-    logprobs = (logits.float() / temperature).log_softmax(-1)
+    logprobs = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
     return logprobs.flatten().index_select(0, rows * logits.shape[-1] + tokens)
 
 

@@ -170,7 +170,9 @@ class SharedPath(nn.Module):
         blocks = flex.SparseBlocks.of(packed.ends, device) if sparse else Blocks.of(packed, device, store)
         return self._decode(embeds, packed.positions, blocks, **extra)
 
-    def _decode(self, embeds: Tensor, positions: np.ndarray, blocks: Blocks | flex.SparseBlocks, **extra: Any) -> Tensor:
+    def _decode(
+        self, embeds: Tensor, positions: np.ndarray, blocks: Blocks | flex.SparseBlocks, **extra: Any
+    ) -> Tensor:
         position_ids = self._tensor(positions)
         output = self.model.get_decoder()(
             inputs_embeds=embeds[None],
