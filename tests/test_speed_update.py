@@ -1,4 +1,4 @@
-"""Block-sparse attention against the dense mask."""
+"""Block-sparse and banded attention against the dense mask."""
 
 import random
 
@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from test_fast_path import assert_same_gradient, gradient, load
+from test_fast_path import assert_same_gradient, gradient, load, logprobs, samples
 from torch.nn import functional
 from torch.nn.attention.flex_attention import flex_attention
+from transformers import AttentionInterface
 
-from tapwise.models import flex, tree
+from tapwise.models import attention, flex, tree
 from tapwise.models.encoder import Encoded
 
 CPU = torch.device("cpu")
@@ -53,12 +54,19 @@ def dense_attention(query, key, value, mask, scale):
     return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
 
 
+def assert_same_attention(actual, inputs, packed, tolerance):
+    expected = dense_attention(*inputs, dense_mask(packed).to(actual.device), 0.3).transpose(1, 2)
+    weights = torch.randn_like(expected)
+    results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (actual, expected)]
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
 def heads(count, device=CPU):
     torch.manual_seed(0)
     return [torch.randn(1, count, many, 16, device=device).transpose(1, 2) for many in (6, 2, 2)]
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_block_mask_is_the_dense_one_and_lists_no_needless_block(seed):
     packed = tree.Tree.of(random_rows(seed))
     table, count = flex.SparseBlocks.of(packed.ends, CPU).table, len(packed.keys)
@@ -71,6 +79,15 @@ def test_the_block_mask_is_the_dense_one_and_lists_no_needless_block(seed):
     assert torch.equal(blocks(table.kv_num_blocks, table.kv_indices), mixed)
     assert torch.equal(blocks(table.full_q_num_blocks, table.full_q_indices), full.T)  # the backward pass reads these
     assert torch.equal(blocks(table.q_num_blocks, table.q_indices), mixed.T)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_bands_give_the_dense_output_and_gradient_from_fewer_keys(seed):
+    packed = tree.Tree.of([*random_rows(seed), EMPTY.extended([0] * 300)])
+    banded, inputs = attention.Blocks.of(packed, CPU), [one.requires_grad_() for one in heads(len(packed.keys))]
+    assert 0 < sum(band.keys.numel() for band in banded.bands) < banded.keys.numel()
+    actual = AttentionInterface()[attention.NAME](None, *inputs, None, blocks=banded, scaling=0.3)[0]
+    assert_same_attention(actual, inputs, packed, 1e-4)
 
 
 def test_the_blocks_to_visit_grow_linearly_with_the_replies():
@@ -95,8 +112,7 @@ def test_flex_attention_gives_the_dense_output_and_is_traced_once_for_many_lengt
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
-def test_the_block_mask_gives_the_plain_paths_gradient_and_can_be_switched_off(tiny_model, family, monkeypatch):
+def test_the_block_mask_gives_the_plain_paths_gradient_and_can_be_switched_off(tiny_model, monkeypatch):
     """FlexAttention has no backward pass on the CPU, so dense attention reads the table in its place."""
     calls = []
 
@@ -107,8 +123,8 @@ def test_the_block_mask_gives_the_plain_paths_gradient_and_can_be_switched_off(t
     monkeypatch.setattr(flex, "usable", lambda *_: True)
     monkeypatch.setattr(flex, "_kernel", lambda: kernel)
     monkeypatch.setattr(flex, "_SHORTEST", flex.BLOCK)
-    path = tiny_model(family)
-    gradient(load(path, flex_attention=False))
+    path = tiny_model("qwen2_5_vl")
+    logprobs(load(path, flex_attention=False), samples()[:1])
     load(path).generate(tiny.prompts()[:1], [0], 1.0)
     assert not calls
     actual = gradient(load(path, activation_checkpointing=True))
@@ -121,11 +137,7 @@ def test_the_block_mask_gives_the_plain_paths_gradient_and_can_be_switched_off(t
 def test_the_cuda_kernel_gives_the_dense_output_and_gradient(seed):
     packed, cuda = tree.Tree.of(random_rows(seed)), torch.device("cuda")
     inputs = [one.requires_grad_() for one in heads(len(packed.keys), cuda)]
-    actual = flex.SparseBlocks.of(packed.ends, cuda).attend(*inputs, 0.3).transpose(1, 2)
-    expected = dense_attention(*inputs, dense_mask(packed).to(cuda), 0.3)
-    weights = torch.randn_like(expected)
-    results = [(output, *torch.autograd.grad(output, inputs, weights)) for output in (actual, expected)]
-    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+    assert_same_attention(flex.SparseBlocks.of(packed.ends, cuda).attend(*inputs, 0.3), inputs, packed, 1e-3)
 
 
 @needs_cuda

@@ -5,7 +5,7 @@ first node, so each block gathers just those keys and no mask over the whole tre
 takes flex.py's kernel instead.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from tapwise.models.flex import SparseBlocks
 from tapwise.models.tree import Tree
 
 NAME = "tapwise_tree"
+_BANDS = 4
+_BANDED_DEPTH = 256  # in a shallower tree, padding costs less than the further calls
 
 
 class KeyValueStore:
@@ -41,6 +43,8 @@ class Blocks:
     keys: Tensor  # [blocks, keys]: node numbers
     mask: Tensor  # [blocks, 1, queries, keys]: which of them each query sees
     store: KeyValueStore | None = None
+    order: Tensor | None = None  # the blocks by their number of keys, where they are taken in bands
+    bands: tuple["Blocks", ...] = ()  # runs of that order, each padded only to its own longest block
     _biases: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict)
 
     def bias(self, repeats: int, dtype: torch.dtype) -> Tensor:
@@ -62,7 +66,15 @@ class Blocks:
         keys, real = pad(seen)
         key, query = keys[:, None, :], queries[:, :, None]
         mask = real[:, None, :] & (key <= query) & (query < tree.ends[key])
-        return cls(torch.from_numpy(keys).to(device), torch.from_numpy(mask[:, None]).to(device), store)
+        whole = cls(torch.from_numpy(keys).to(device), torch.from_numpy(mask[:, None]).to(device), store)
+        return whole._in_bands(real.sum(1)) if device.type == "cpu" and depth >= _BANDED_DEPTH else whole
+
+    def _in_bands(self, lengths: np.ndarray) -> "Blocks":
+        order, bands = lengths.argsort(kind="stable"), []
+        for rows in np.array_split(order, min(_BANDS, len(order))):
+            chosen, longest = torch.from_numpy(rows), lengths[rows[-1]]
+            bands.append(Blocks(self.keys[chosen, -longest:], self.mask[chosen, :, :, -longest:]))
+        return replace(self, order=torch.from_numpy(order), bands=tuple(bands))
 
 
 def pad(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -88,17 +100,29 @@ def _attend(
     if isinstance(blocks, SparseBlocks):
         return blocks.attend(query, key, value, kwargs.get("scaling")), None
     (_, heads, count, width), dtype = query.shape, value.dtype
-    groups, (many, _, size, _) = key.shape[1], blocks.mask.shape
+    many, _, size, _ = blocks.mask.shape
     pairs = torch.stack([key[0].transpose(0, 1).to(dtype), value[0].transpose(0, 1)], 1)
     if blocks.store:
         pairs = blocks.store.append(module.layer_idx, pairs)
+    query = functional.pad(query[0].transpose(0, 1).to(dtype), (0, 0, 0, 0, 0, many * size - count))
+    query, scale = query.view(many, size, heads, width), kwargs.get("scaling")
+    if blocks.order is None:
+        output = _attend_blocks(query, pairs, blocks, scale)
+    else:
+        parts = query.index_select(0, blocks.order).split([len(band.keys) for band in blocks.bands])
+        outputs = [_attend_blocks(part, pairs, band, scale) for part, band in zip(parts, blocks.bands, strict=True)]
+        output = torch.cat(outputs).index_select(0, blocks.order.argsort())
+    return output.reshape(1, -1, heads, width)[:, :count], None
+
+
+def _attend_blocks(query: Tensor, pairs: Tensor, blocks: Blocks, scale: float | None) -> Tensor:
+    (many, size, heads, width), groups = query.shape, pairs.shape[2]
     key, value = pairs.index_select(0, blocks.keys.flatten()).view(many, -1, 2, groups, width).permute(2, 0, 3, 1, 4)
     # Query heads that share a key head are laid side by side as further queries, so keys are not repeated.
-    query = functional.pad(query[0].transpose(0, 1).to(dtype), (0, 0, 0, 0, 0, many * size - count))
-    query = query.view(many, size, heads, width).transpose(1, 2).reshape(many, groups, -1, width)
-    mask = blocks.bias(heads // groups, dtype)
-    output = functional.scaled_dot_product_attention(query, key, value, mask, scale=kwargs.get("scaling"))
-    return output.reshape(many, heads, size, width).transpose(1, 2).reshape(1, -1, heads, width)[:, :count], None
+    query = query.transpose(1, 2).reshape(many, groups, -1, width)
+    mask = blocks.bias(heads // groups, query.dtype)
+    output = functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    return output.reshape(many, heads, size, width).transpose(1, 2)
 
 
 AttentionInterface.register(NAME, _attend)

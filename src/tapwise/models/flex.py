@@ -28,7 +28,8 @@ def usable(device: torch.device, text_config: Any) -> bool:
 @cache
 def _kernel() -> Callable[..., Any]:
     # Without `fullgraph`, a failure to compile would fall back in silence to the whole square of scores.
-    return torch.compile(flex_attention, fullgraph=True, dynamic=False, recompile_limit=_KERNELS)
+    options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "recompile_limit": _KERNELS}
+    return torch.compile(flex_attention, **options)
 
 
 @dataclass(frozen=True)
