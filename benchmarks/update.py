@@ -1,80 +1,278 @@
-"""One RL update of SmolVLM-256M for a group on one screen: the fast path against the plain path.
+"""What an RL update costs on the fast path and on the plain path.
 
-Both sides run `Learner.update` (forward, backward, clipping, AdamW) in fp32 with a frozen vision tower, one
-512-pixel tile, a prompt of about 300 tokens, distinct 32-token replies and cold caches, in alternation.
+Both sides run `Learner.update` (forward, backward, clipping, AdamW) on one model with a frozen vision tower, on the
+same samples, with cold caches, in alternation. On the CPU it is SmolVLM-256M in fp32 with one 512-pixel tile, prompts
+of about 300 tokens and distinct 32-token replies. On CUDA it is Qwen2.5-VL with random weights in bf16, on 1080x2400
+screenshots, with activation checkpointing on both sides and flash attention on the plain one.
+
+Rows:
+  screen                one group on one screen; its ratio is the JSON key `ratio`
+  semi-online, online   one group of a real update, with all its steps (see update_batches.py)
+  SOURCE:DIALECT        the same in the ui-s1 or mobilerl dialect, as in online:ui-s1; timed only when asked for
+  unshared              samples with nothing in common
+  scaling               8, 44 and 80 replies on one screen, on the fast path
 """
 
 import argparse
-import asyncio
 import json
 import platform
-import random
-import statistics
-import time
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import islice
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import torch
+from random_qwen import LIMITS, SIZES, write_model
 from rich.console import Console
 from rich.table import Table
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from update_batches import RECIPES, REPLY_TOKENS, Writer, dialect_of, partly_trained, play, screens
+from update_work import Seconds, Work, matmul_rate, timed
 
-from tapwise.core import Task
+from tapwise.core import TapwiseError
 from tapwise.core.types import Sample
-from tapwise.dialects import DialectSettings, make_dialect
-from tapwise.envs.sim import SimEnv
 from tapwise.learner.learner import Learner, Objective
+from tapwise.models.encoder import Encoder
+from tapwise.models.plain import PlainPath
 from tapwise.models.settings import ModelSettings
+from tapwise.models.shared import SharedPath
 from tapwise.models.vlm import Vlm
 
-REPLY_TOKENS = 32
+DIALECTS = ("tapwise", "ui-s1", "mobilerl")
+PLAYED = {(source, name): f"{source}:{name}".removesuffix(":tapwise") for name in DIALECTS for source in RECIPES}
+ROWS = ("screen", *PLAYED.values(), "unshared", "scaling")
+TARGETS = {"semi-online": 4, "online": 2.5, "unshared": 1 / 1.05}
+GPU_TARGET, RATE_TARGET = 5, 0.6
+REPLIES = (8, 44, 80)
+
+Result = dict[str, Any]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--group", type=int, default=8)
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
+class Turn(NamedTuple):
+    seconds: Seconds
+    grad_norm: float
+    peak_bytes: int  # on CUDA
 
-    sides = {}
-    for name in ("plain", "fast"):
-        vlm = Vlm(ModelSettings(path=options.model, precision="fp32", tile_pixels=512, fast_path=name == "fast"))
-        sides[name] = vlm, Learner(vlm, Objective())
-    dialect, rng = make_dialect(DialectSettings(tree=True)), random.Random(0)
 
-    def group(seed: int) -> list[Sample]:
-        """A new screen each time, so that no cache helps."""
-        observation = asyncio.run(SimEnv(width=1080, height=2400).reset(Task("contacts.call", seed)))
-        prompt = dialect.prompt(observation, [])
-        replies = [tuple(rng.sample(range(1000, 40_000), REPLY_TOKENS)) for _ in range(options.group)]
-        return [Sample(prompt, reply, 1 / options.group, rng.gauss(), (-25.0,) * REPLY_TOKENS) for reply in replies]
+def take_path(vlm: Vlm, fast: bool) -> None:
+    """With a new encoder, so that no tokens, pixels or features are left from an earlier turn."""
+    vlm.encoder = encoder = Encoder(vlm.folder, vlm.model, vlm.settings.tile_pixels)
+    flex = vlm.settings.flex_attention
+    vlm.path = SharedPath(vlm.model, encoder, True, flex) if fast else PlainPath(vlm.model, encoder)
 
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
-    gaps = []
-    for repeat in range(options.repeats + 1):  # the first pass warms up, on two samples
-        samples, norms = group(repeat)[: None if repeat else 2], []
-        for name, (_, learner) in sides.items():
-            started = time.perf_counter()
-            norms.append(learner.update(samples, lr=0.0)["grad_norm"])
-            seconds[name] += [time.perf_counter() - started] if repeat else []
-        gaps.append(abs(norms[1] / norms[0] - 1))
 
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    table = Table("path", "median seconds", "fastest", "slowest")
-    for name, times in seconds.items():
-        table.add_row(name, *(f"{value:.2f}" for value in (medians[name], min(times), max(times))))
-    Console().print(table)
-    result = {
-        "ratio": medians["plain"] / medians["fast"],
-        "plain_seconds": medians["plain"],
-        "fast_seconds": medians["fast"],
-        "grad_norm_difference": max(gaps),
-        "group": options.group,
-        "prompt_tokens": vlm.encoder.length(samples[0].prompt),
-        "reply_tokens": REPLY_TOKENS,
+def spread(values: Sequence[float]) -> Result:
+    return {"median": median(values), "min": min(values), "max": max(values)}
+
+
+class Bench:
+    def __init__(self, vlm: Vlm, options: argparse.Namespace) -> None:
+        self._vlm, self._options, self._cuda = vlm, options, vlm.device.type == "cuda"
+        self._learner, self.work = Learner(vlm, Objective(kl=options.kl)), Work(vlm, options.kl > 0)
+        self._warm = False
+
+    def _turn(self, fast: bool, samples: list[Sample], flash: bool) -> Turn:
+        vlm, metrics = self._vlm, {}
+        take_path(vlm, fast)
+        if self._cuda:
+            torch.cuda.reset_peak_memory_stats(vlm.device)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if flash and not fast else nullcontext():
+            seconds = timed(lambda: metrics.update(self._learner.update(samples, lr=0.0)), vlm.device)
+        if metrics["skipped"]:
+            sys.exit("The gradient is not finite, so the update was skipped.")
+        return Turn(seconds, metrics["grad_norm"], torch.cuda.max_memory_allocated(vlm.device) if self._cuda else 0)
+
+    def race(self, row: str, sides: dict[str, tuple[bool, list[Sample]]], repeats: int) -> dict[str, Result]:
+        """Each side is a path and its samples. Who goes first alternates."""
+        options, turns = self._options, {name: list[Turn]() for name in sides}
+        flash = row == "screen" and self._cuda and self._vlm.bf16  # which takes no mask, and so no padded rows
+        if self._cuda or not self._warm:  # the optimiser's state, and on CUDA a kernel for each length
+            for fast, samples in sides.values():
+                self._turn(fast, samples if self._cuda else samples[:1], flash)
+            self._warm = True
+        rates = []
+        for repeat in range(options.repeats or repeats):
+            rates.append(matmul_rate(self._vlm, 8192 if self._cuda else 256 if options.size == "tiny" else 1536))
+            for name in list(sides)[:: -1 if repeat % 2 else 1]:
+                turns[name].append(self._turn(*sides[name], flash))
+                print(f"{row}, {name}: {turns[name][-1].seconds.wall:.2f} s", file=sys.stderr)
+        wall_rate, cpu_rate = map(max, zip(*rates, strict=True))
+        results = {}
+        for name, (fast, samples) in sides.items():
+            flop = self.work.count(samples)["fast" if fast else "plain"]
+            wall, cpu = map(spread, zip(*(turn.seconds for turn in turns[name]), strict=True))
+            rate = flop / wall["median"]
+            results[name] = {
+                "samples": len(samples),
+                "wall_seconds": wall,
+                "cpu_seconds": cpu,
+                "flop": flop,
+                "flops": rate,
+                "matmul_flops": wall_rate,
+                "share_of_matmul": rate / wall_rate,
+                "share_of_matmul_by_cpu_time": None if self._cuda else flop / cpu["median"] / cpu_rate,
+                "share_of_peak": rate / options.peak_tflops / 1e12 if options.peak_tflops else None,
+                "peak_gib": max(turn.peak_bytes for turn in turns[name]) / 2**30 if self._cuda else None,
+                "grad_norm": turns[name][0].grad_norm,
+            }
+        return results
+
+    def compare(self, row: str, samples: list[Sample], repeats: int) -> Result:
+        sides = self.race(row, {"plain": (False, samples), "fast": (True, samples)}, repeats)
+        plain, fast = sides.values()
+        return {
+            "sides": sides,
+            "ratio": plain["wall_seconds"]["median"] / fast["wall_seconds"]["median"],
+            "cpu_ratio": plain["cpu_seconds"]["median"] / fast["cpu_seconds"]["median"],
+            "counted_ratio": plain["flop"] / fast["flop"],
+            "target": GPU_TARGET if self._cuda and row == "screen" else TARGETS.get(row),
+            "grad_norm_difference": abs(fast["grad_norm"] - plain["grad_norm"]) / (plain["grad_norm"] or 1),
+        } | self.describe(samples)
+
+    def describe(self, samples: list[Sample]) -> Result:
+        prompts = [self._vlm.encoder.encode(sample.prompt) for sample in samples]
+        return {
+            "samples": len(samples),
+            "screens": len({image for prompt in prompts for image in prompt.images}),
+            "prompt_tokens": round(sum(map(len, prompts)) / len(samples)),
+            "reply_tokens": round(sum(len(sample.tokens) for sample in samples) / len(samples)),
+        }
+
+    def counted_ratio(self, samples: list[Sample]) -> float:
+        flop = self.work.count(samples)
+        return flop["plain"] / flop["fast"]
+
+    def part(self, samples: list[Sample], count: int) -> list[Sample]:
+        """The smallest groups, of those that share no more than the whole update does."""
+        groups = [[s for s in samples if s.group == group] for group in sorted({s.group for s in samples})]
+        whole = self.counted_ratio(samples)
+        groups.sort(key=lambda group: (self.counted_ratio(group) > whole, len(group)))
+        return [sample for group in groups[:count] for sample in group]
+
+    def scaling(self, batches: list[list[Sample]]) -> Result:
+        sides = self.race("scaling", {f"{len(batch)} replies": (True, batch) for batch in batches}, 2)
+
+        def bend(clock: str) -> float:
+            """The last batch's time, over what the line through the first two gives. Linear is 1."""
+            first, second, third = (side[clock]["median"] for side in sides.values())
+            return third / (2 * second - first)
+
+        return {"sides": sides, "over_linear": bend("wall_seconds"), "cpu_over_linear": bend("cpu_seconds")}
+
+
+def load(options: argparse.Namespace, scratch: Path) -> Vlm:
+    settings = {"path": options.model, "tile_pixels": 512, "precision": options.precision or "fp32"}
+    if options.size:
+        settings = LIMITS | {"activation_checkpointing": True, "precision": options.precision or "auto"}
+        settings["path"] = write_model(options.size, scratch / "qwen", options.device)
+    rank = 16 * (options.size == "7b") if options.lora_rank is None else options.lora_rank
+    vlm = Vlm(ModelSettings(device=options.device, lora_rank=rank, flex_attention=not options.no_flex, **settings))
+    if not isinstance(vlm.path, SharedPath):
+        sys.exit(f"{options.model} has no fast path to time.")
+    for layers in [module for module in vlm.model.modules() if isinstance(module, torch.nn.ModuleList)]:
+        if options.quick and len(layers) >= 12:
+            del layers[len(layers) // 6 :]
+    return vlm
+
+
+def measure(options: argparse.Namespace, scratch: Path) -> Result:
+    vlm, rows, updates = load(options, scratch), {}, {}
+    bench, writer, source = Bench(vlm, options), Writer(vlm.encoder), screens()
+    if "screen" in options.rows:
+        rows["screen"] = bench.compare("screen", writer.one_screen(next(source), options.group), 3)
+    for kind in (kind for kind in RECIPES if any(row.partition(":")[0] == kind for row in options.rows)):
+        policy = options.policy or partly_trained(scratch / "policy")
+        played = play(kind, policy, options.group, scratch / kind)
+        if not played[0]:
+            sys.exit(f"No {kind} group of {policy} has a signal.")
+        for dialect in DIALECTS:
+            row, samples = PLAYED[kind, dialect], Writer(vlm.encoder).reworded(played, dialect_of(dialect))
+            updates[row] = bench.describe(samples) | {"counted_ratio": bench.counted_ratio(samples)}
+            updates[row]["success"] = sum(episode.success for episode in played[1]) / len(played[1])
+            if row in options.rows:
+                rows[row] = bench.compare(row, bench.part(samples, options.groups), 2)
+    if "unshared" in options.rows:
+        rows["unshared"] = bench.compare("unshared", writer.unshared(list(islice(source, 3))), 3)
+    if "scaling" in options.rows:
+        screen = next(source)
+        rows["scaling"] = bench.scaling([writer.one_screen(screen, replies) for replies in REPLIES])
+    result: Result = {"rows": rows, "whole_updates": updates, "group": options.group, "reply_tokens": REPLY_TOKENS}
+    if first := rows.get("screen"):
+        result |= {key: first[key] for key in ("ratio", "grad_norm_difference", "prompt_tokens")}
+        result |= {f"{name}_seconds": side["wall_seconds"]["median"] for name, side in first["sides"].items()}
+    machine = torch.cuda.get_device_name(vlm.device) if vlm.device.type == "cuda" else platform.machine()
+    return result | {
+        "model": options.size or options.model,
+        "quick": options.quick,
+        "lora_rank": vlm.settings.lora_rank,
+        "kl": options.kl,
+        "precision": vlm.runtime()["precision"],
         "device": str(vlm.device),
         "threads": torch.get_num_threads(),
-        "machine": platform.machine(),
+        "machine": machine,
     }
+
+
+def show(result: Result) -> None:
+    def cells(values: Result, *keys: str) -> list[str]:
+        return ["" if values.get(key) is None else f"{values[key]:.4g}" for key in keys]
+
+    times = Table("row", "side", "seconds", "CPU seconds", f"of matmul rate (target {RATE_TARGET})", "of peak", "GiB")
+    ratios = Table("row", "samples", "screens", "prompt", "ratio", "by CPU time", "by counted work", "target")
+    columns = ("samples", "screens", "prompt_tokens", "ratio", "cpu_ratio", "counted_ratio", "target")
+    for name, row in result["rows"].items():
+        for label, side in row["sides"].items():
+            clocks = ("{median:.2f} ({min:.2f} to {max:.2f})".format(**side[f"{c}_seconds"]) for c in ("wall", "cpu"))
+            times.add_row(name, label, *clocks, *cells(side, "share_of_matmul", "share_of_peak", "peak_gib"))
+        if "ratio" in row:
+            ratios.add_row(name, *cells(row, *columns))
+    for name, update in result["whole_updates"].items():
+        ratios.add_row(f"{name}, whole update", *cells(update, *columns))
+    if scaling := result["rows"].get("scaling"):
+        times.caption = f"{REPLIES[-1]} replies take {scaling['over_linear']:.2f} of what a linear cost would give"
+    Console(width=120).print(times, ratios)
     print(json.dumps(result))
+
+
+def positive(text: str) -> int:
+    if (value := int(text)) < 1:
+        raise ValueError(text)
+    return value
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    add("--group", type=positive, default=8)
+    add("--repeats", type=positive, help="by default 3 for screen and unshared, and 2 for the others")
+    add("--rows", nargs="+", choices=[*ROWS, "all"], metavar="ROW", help="any of the above, or all")
+    add("--quick", action="store_true", help="a sixth of the model's layers; the head then weighs more")
+    add("--groups", type=positive, default=1, help="how many groups of a real update are timed; it has at most 12")
+    add("--policy", help="a trained pocket model to play the episodes; by default one is trained first")
+    add("--kl", type=float, default=0.0, help="above 0, the update includes the reference pass")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--size", choices=SIZES, help="Qwen2.5-VL with random weights in place of --model; 3b on CUDA")
+    add("--precision", choices=["fp32", "bf16"])
+    add("--lora-rank", type=int, help="by default 16 for 7b, so that it fits in 80 GB, and otherwise 0")
+    add("--no-flex", action="store_true", help="on CUDA, use the attention that the CPU uses")
+    add("--peak-tflops", type=float, help="the GPU's dense bf16 peak, from its data sheet")
+    options = parser.parse_args(arguments)
+    if options.device == "cuda":
+        options.size = options.size or "3b"
+        if not torch.cuda.is_available():
+            parser.error("torch sees no CUDA device; --size tiny tries the same code on the CPU")
+    usual = ["screen", "unshared", "scaling", *(() if options.size else RECIPES)]
+    options.rows = ROWS if "all" in (options.rows or ()) else options.rows or usual
+    try:
+        with TemporaryDirectory() as scratch:
+            show(measure(options, Path(scratch)))
+    except TapwiseError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":
