@@ -35,6 +35,7 @@ FULL = {"rl.updates": 48, "rl.checkpoint_every": 2, "rl.validate_every": 0}
 QUICK = FULL | {"rl.updates": 32, "rl.groups": 8, "rl.group_size": 6, "rl.tasks": 240, "env.devices": 48}
 QUICK |= {"env.templates": ["contacts.call"], "eval.episodes": 64, "data.demonstrations": 2}
 QUICK |= {"reason.batch_size": 8, "reason.epochs": 25, "reason.rounds": 0, "reason.validate_every": 0}
+SHORT = {"rl.groups": 2, "rl.group_size": 4, "env.devices": 8, "eval.episodes": 4, "reason.epochs": 12}
 
 
 class Driver:
@@ -221,7 +222,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one task, and 32 small updates")
     parser.add_argument("--faults", nargs="*", choices=FAULTS, default=list(FAULTS))
-    parser.add_argument("--updates", type=int, help="another length, for which learning is not required")
+    parser.add_argument("--short", action="store_true", help="a few tiny updates for each fault, too few to learn")
     parser.add_argument("--engine", choices=["vllm", "sglang"], default="vllm", help="whose routes to use")
     parser.add_argument("--staleness", type=int, default=0, help="rl.max_staleness")
     parser.add_argument("--out", type=Path, help="keep the runs and the driver's log here")
@@ -233,8 +234,10 @@ def main():
 
 
 def measure(options, folder):
-    settings = (QUICK if options.quick else FULL) | ({"rl.updates": options.updates} if options.updates else {})
-    first = {"stages": ["reason"] if options.quick else ["sft", "reason"], "eval.episodes": 2}
+    settings = QUICK if options.quick or options.short else FULL
+    if options.short:
+        settings = settings | SHORT | {"rl.updates": 4 + 4 * len(options.faults)}
+    first = {"stages": ["sft", "reason"] if settings is FULL else ["reason"], "eval.episodes": 2}
     train("quickstart", folder / "start", settings | first)
     settings = settings | {"stages": ["rl"], "data.demonstrations": 0, "model.path": str(folder / "start")}
     settings |= {"rl.save_episodes_every": 1, "rl.max_staleness": options.staleness, "cluster.devices_per_actor": 32}
@@ -263,7 +266,7 @@ def measure(options, folder):
     result |= dict(zip(("miscounted", "lost", "episodes"), miscounted(out, recipe.rl), strict=True))
     result |= {"wrongly_scored": wrongly_scored(out, recipe.env), "success_before": before, "success_after": after}
     flaws = [result[key] for key in ("left_behind", "tracebacks", "miscounted", "lost", "wrongly_scored")]
-    learned = after > before or options.updates is not None
+    learned = after > before or options.short
     return result | {"passed": survived == len(options.faults) and not any(flaws) and learned}
 
 

@@ -1,9 +1,11 @@
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from tapwise.core import ConfigError
+from tapwise.core.settings import flatten
 from tapwise.dialects import DialectSettings
 from tapwise.training.recipe import BUILT_IN, Recipe, load_recipe
 from tapwise.training.settings import DataFile
@@ -83,3 +85,9 @@ def test_the_reference_page_lists_every_key():
         *DialectSettings.model_fields,
     }
     assert {key for key in keys | set(Recipe.model_fields) if not re.search(rf"`\[?{key}\]?`", page)} == set()
+
+
+def test_the_cluster_page_s_tables_fit_the_recipe_that_it_names():
+    blocks = re.findall(r"```toml\n(.*?)```", (DOCS / "cluster.md").read_text(), re.DOTALL)
+    recipes = [load_recipe("androidworld-qwen2.5-vl-7b", dict(flatten(tomllib.loads(block)))) for block in blocks]
+    assert [(recipe.learner.processes, recipe.env.size) for recipe in recipes] == [(6, 8), (16, 1024)]
