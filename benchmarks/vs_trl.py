@@ -4,6 +4,9 @@ Both sides train SmolVLM-256M in fp32 with a frozen vision tower and fused AdamW
 512-pixel tile, prompts of about 300 tokens and distinct 32-token replies. Each side has a process of its own. After a
 warm-up without a screenshot they take turns, on new screens every time, and the run fails if their work differs.
 
+TRL accumulates its gradient a row at a time, which on the CPU was faster than its default of 8 rows and needed half the
+memory. `--trl-batch 8` gives that default.
+
 On the CPU, TRL also passes prompt positions through the output head, which it skips on CUDA. The "replies only" figures
 take that away: the head's time is measured within each step, and the prompt positions' share of it is subtracted.
 
@@ -183,7 +186,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="once, with a 256-pixel tile and shorter texts")
     parser.add_argument("--repeats", type=positive, help="default: 3, and 2 for grpo16")
     parser.add_argument("--threads", type=positive, help="default: OMP_NUM_THREADS, or a thread for each core")
-    parser.add_argument("--trl-batch", type=int, choices=[1, 2, 4, 8], default=8, help="TRL's rows in one pass")
+    parser.add_argument("--trl-batch", type=int, choices=[1, 2, 4, 8], default=1, help="TRL's rows in one pass")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="of the SmolVLM family")
     parser.add_argument("--tile", type=positive, help="in pixels; default: 512")
     options = parser.parse_args()
