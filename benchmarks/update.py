@@ -11,6 +11,8 @@ Rows:
   SOURCE:DIALECT        the same in the ui-s1 or mobilerl dialect, as in online:ui-s1; timed only when asked for
   unshared              samples with nothing in common
   scaling               8, 44 and 80 replies on one screen, on the fast path
+
+Every side also has its useful FLOP/s as a share of this machine's best matrix product. The target is 0.6.
 """
 
 import argparse
@@ -46,7 +48,7 @@ DIALECTS = ("tapwise", "ui-s1", "mobilerl")
 PLAYED = {(source, name): f"{source}:{name}".removesuffix(":tapwise") for name in DIALECTS for source in RECIPES}
 ROWS = ("screen", *PLAYED.values(), "unshared", "scaling")
 TARGETS = {"semi-online": 4, "online": 2.5, "unshared": 1 / 1.05}
-GPU_TARGET, RATE_TARGET = 5, 0.6
+GPU_TARGET = 5
 REPLIES = (8, 44, 80)
 
 Result = dict[str, Any]
@@ -73,7 +75,7 @@ class Bench:
     def __init__(self, vlm: Vlm, options: argparse.Namespace) -> None:
         self._vlm, self._options, self._cuda = vlm, options, vlm.device.type == "cuda"
         self._learner, self.work = Learner(vlm, Objective(kl=options.kl)), Work(vlm, options.kl > 0)
-        self._warm = False
+        self._warm, self._rates = False, list[tuple[float, float]]()
 
     def _turn(self, fast: bool, samples: list[Sample], flash: bool) -> Turn:
         vlm, metrics = self._vlm, {}
@@ -94,13 +96,13 @@ class Bench:
             for fast, samples in sides.values():
                 self._turn(fast, samples if self._cuda else samples[:1], flash)
             self._warm = True
-        rates = []
+        side = 8192 if self._cuda else 256 if options.size == "tiny" else 1536
         for repeat in range(options.repeats or repeats):
-            rates.append(matmul_rate(self._vlm, 8192 if self._cuda else 256 if options.size == "tiny" else 1536))
+            self._rates.append(matmul_rate(self._vlm, side))
             for name in list(sides)[:: -1 if repeat % 2 else 1]:
                 turns[name].append(self._turn(*sides[name], flash))
-                print(f"{row}, {name}: {turns[name][-1].seconds.wall:.2f} s", file=sys.stderr)
-        wall_rate, cpu_rate = map(max, zip(*rates, strict=True))
+                print(row, name, "{:.2f} s, {:.2f} s of CPU time".format(*turns[name][-1].seconds), file=sys.stderr)
+        wall_rate, cpu_rate = map(max, zip(*self._rates, strict=True))  # the best so far
         results = {}
         for name, (fast, samples) in sides.items():
             flop = self.work.count(samples)["fast" if fast else "plain"]
@@ -221,13 +223,16 @@ def show(result: Result) -> None:
     def cells(values: Result, *keys: str) -> list[str]:
         return ["" if values.get(key) is None else f"{values[key]:.4g}" for key in keys]
 
-    times = Table("row", "side", "seconds", "CPU seconds", f"of matmul rate (target {RATE_TARGET})", "of peak", "GiB")
+    shares = {"share_of_matmul": "of matmul rate", "share_of_matmul_by_cpu_time": "by CPU time"}
+    if result["device"] != "cpu":
+        shares = {"share_of_matmul": "of matmul rate", "share_of_peak": "of peak", "peak_gib": "GiB"}
+    times = Table("row", "side", "seconds", "CPU seconds", *shares.values())
     ratios = Table("row", "samples", "screens", "prompt", "ratio", "by CPU time", "by counted work", "target")
     columns = ("samples", "screens", "prompt_tokens", "ratio", "cpu_ratio", "counted_ratio", "target")
     for name, row in result["rows"].items():
         for label, side in row["sides"].items():
             clocks = ("{median:.2f} ({min:.2f} to {max:.2f})".format(**side[f"{c}_seconds"]) for c in ("wall", "cpu"))
-            times.add_row(name, label, *clocks, *cells(side, "share_of_matmul", "share_of_peak", "peak_gib"))
+            times.add_row(name, label, *clocks, *cells(side, *shares))
         if "ratio" in row:
             ratios.add_row(name, *cells(row, *columns))
     for name, update in result["whole_updates"].items():
