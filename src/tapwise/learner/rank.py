@@ -108,7 +108,7 @@ class Rank:
 
     def save(self, folder: Path) -> OSError | None:
         """The error is returned, since a failed write leaves the ranks in step and able to go on."""
-        self._vlm.path.forget()
+        self._vlm.forget_batched()
         try:
             self._learner.save(folder)
         except OSError as error:

@@ -110,7 +110,7 @@ class Solo:
         with self._lock:
             assert self._learner
             self._learner.save(folder)
-            self._vlm.path.forget()
+            self._vlm.forget_batched()
 
     def rest(self) -> None:
         with self._lock:

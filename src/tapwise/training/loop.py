@@ -164,4 +164,4 @@ class Loop:
             context.team.save(folder)
             state.version, state.stage_state = context.vlm.version, stage.save(folder)
         # The last bits of cached features depend on what they were batched with, and a resumed run starts with none.
-        context.vlm.path.forget()
+        context.vlm.forget_batched()
