@@ -1,6 +1,6 @@
 """How long the quickstart takes, and how much of that is spent outside the model.
 
-The model's time is that of its sampling passes and its updates, less the tokenising and image preprocessing within them.
+The model has its sampling passes and its updates, less the tokenising and image preprocessing within them.
 All the rest is outside: imports, the simulator, prompts, files, checkpoints and the report.
 """
 
