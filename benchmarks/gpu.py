@@ -21,6 +21,7 @@ import torch
 from random_qwen import LIMITS, SIZES, write_model
 from rich.console import Console
 from rich.table import Table
+from safetensors import safe_open
 from update import take_path
 from update_batches import HEIGHT, WIDTH, Writer, screens
 
@@ -105,13 +106,16 @@ def check(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     def learned(rows: list[dict[str, Any]]) -> bool:
         return bool(rows) and all(not row["skipped"] and row["grad_norm"] > 0 for row in rows)
 
+    with safe_open(max((scratch / "run" / "checkpoints").iterdir()) / "learner.safetensors", "pt") as state:
+        steps = {state.get_tensor(key).item() for key in state.keys() if key.startswith("step/")}  # noqa: SIM118
+    went_on = second["updates"][:-1] == first["updates"] and [row["update"] for row in rl] == [1, 2]
     gap, cuda = max(row["logprob_gap"] for row in rl), options.device == "cuda"
     return {
         "checks": {
             "gradients": gradients["fast_to_fp32"] <= SLACK * gradients["plain_to_fp32"],
             "sft": learned(sft),
             "rl": learned(rl) and gap < MAX_GAP,
-            "resume": second["updates"][:-1] == first["updates"] and [row["update"] for row in rl] == [1, 2],
+            "resume": went_on and steps == {2},  # the optimiser counts the update before the break
             # A run exports only a model that it has loaded again, and that scores a reply as the trained one does.
             "export": bool(first["exported"] and second["exported"]) and first["exported"] != second["exported"],
         },

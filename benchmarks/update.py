@@ -75,11 +75,14 @@ class Bench:
     def __init__(self, vlm: Vlm, options: argparse.Namespace) -> None:
         self._vlm, self._options, self._cuda = vlm, options, vlm.device.type == "cuda"
         self._learner, self.work = Learner(vlm, Objective(kl=options.kl)), Work(vlm, options.kl > 0)
+        self._tokens = vlm.settings.micro_batch_tokens
         self._warm, self._rates = False, list[tuple[float, float]]()
 
     def _turn(self, fast: bool, samples: list[Sample], flash: bool) -> Turn:
         vlm, metrics = self._vlm, {}
         take_path(vlm, fast)
+        tokens = self._tokens if fast else self._options.plain_tokens or self._tokens
+        vlm.settings = vlm.settings.model_copy(update={"micro_batch_tokens": tokens})
         if self._cuda:
             torch.cuda.reset_peak_memory_stats(vlm.device)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if flash and not fast else nullcontext():
@@ -212,6 +215,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> Result:
         "quick": options.quick,
         "lora_rank": vlm.settings.lora_rank,
         "kl": options.kl,
+        "plain_tokens": options.plain_tokens,
         "precision": vlm.runtime()["precision"],
         "device": str(vlm.device),
         "threads": torch.get_num_threads(),
@@ -259,6 +263,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--quick", action="store_true", help="a sixth of the model's layers; the head then weighs more")
     add("--groups", type=positive, default=1, help="how many groups of a real update are timed; it has at most 12")
     add("--policy", help="a trained pocket model to play the episodes; by default one is trained first")
+    add("--plain-tokens", type=positive, help="in one pass of the plain path; by default as many as on the fast one")
     add("--kl", type=float, default=0.0, help="above 0, the update includes the reference pass")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--size", choices=SIZES, help="Qwen2.5-VL with random weights in place of --model; 3b on CUDA")

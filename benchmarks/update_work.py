@@ -66,7 +66,7 @@ class Work:
         return self._towers[size]
 
     def count(self, samples: Sequence[Sample]) -> dict[str, int]:
-        """For each path."""
+        """For each path. A prefix counts once, though the fast path repeats one that spans micro-batches."""
         sequences = [self._vlm.encoder.encode(sample.prompt).extended(sample.tokens[:-1]) for sample in samples]
         tree = Tree.of(sequences)
         depths = np.zeros(len(tree.keys), np.int64)

@@ -12,7 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from tapwise.core import ConfigError
+
 BLOCK = 128
+_ADVICE = "It needs a C compiler and Python's headers. Or set model.flex_attention = false"
 _SHORTEST = 1024
 _LEAST_WIDTH = 16  # of a head, for the kernel
 _KERNELS = 64  # one for each padded length, precision and gradient mode
@@ -61,7 +64,11 @@ class SparseBlocks:
         count = query.shape[2]
         padding = (0, 0, 0, self.table.seq_lengths[0] - count)
         inputs = [functional.pad(one.to(value.dtype), padding).contiguous() for one in (query, key, value)]
-        output = _kernel()(*inputs, block_mask=self.table, scale=scale, enable_gqa=True)
+        kernel = _kernel()
+        try:
+            output = kernel(*inputs, block_mask=self.table, scale=scale, enable_gqa=True)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            raise ConfigError(f"FlexAttention did not compile: {error!s:.300}\n{_ADVICE}") from None
         return output[:, :, :count].transpose(1, 2).contiguous()
 
 

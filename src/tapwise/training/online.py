@@ -86,7 +86,7 @@ class Online:
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
         tasks = {f"tasks_{name}": count for name, count in self._curriculum.counts().items()}
-        metrics = {**self._mixed, "replay_buffer": len(self._replay.items), "epoch": self._curriculum.epoch, **tasks}
+        metrics = self._mixed | {"replay_buffer": len(self._replay.items), "epoch": self._curriculum.epoch} | tasks
         if self.settings.max_staleness:
             versions = [g.version for episode in episodes for step in episode.steps if (g := step.reply.generation)]
             metrics["staleness"] = (self._context.vlm.version - min(versions)) / self.settings.minibatches
