@@ -40,6 +40,7 @@ def test_an_update_moves_a_reply_the_way_of_its_advantage(tiny_model, advantage)
     first, second = (learner.update([sample], 1e-4) for _ in range(2))
     assert (logprobs(vlm, [sample]).sum().item() - sum(g.logprobs)) * advantage > 0
     assert first["logprob_gap"] < 1e-5 and first["kl"] < 1e-8 < second["kl"]
+    assert "logprob_gap" not in second
     assert not any("visual" in name for name in changed(before, vlm))
 
 

@@ -79,7 +79,9 @@ class Learner:
                 sums[name] += value.item()
         sums = self._total(sums | {"tokens": sum(len(sample.tokens) for sample in samples)})
         tokens, fresh = sums.pop("tokens"), sums.pop("fresh", 0)
-        counts = {"loss": 1, "value_loss": 1, "kl": tokens, "clipped": tokens, "logprob_gap": max(fresh, 1)}
+        if not fresh:  # a gap of 0 would claim an agreement that was not measured
+            sums.pop("logprob_gap", None)
+        counts = {"loss": 1, "value_loss": 1, "kl": tokens, "clipped": tokens, "logprob_gap": fresh}
         return {name: total / counts[name] for name, total in sums.items()} | {"reply_tokens": tokens}
 
     def _batches(self, samples: Sequence[Sample]) -> list[MicroBatch]:
