@@ -10,14 +10,22 @@ from tapwise.core.settings import Settings
 class ModelSettings(Settings):
     path: str = "pocket"
     """A folder, hub id, run folder or checkpoint, or `pocket`."""
+    revision: str | None = Field(default=None, min_length=1)
+    """The branch, tag or commit of a hub id. Unset: its main branch."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """`cpu`, `cuda` or `cuda:N`. `auto` takes CUDA if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the arithmetic; `auto` is bf16 on CUDA. Weights are always fp32."""
+    """Of the arithmetic; `auto` is bf16 on CUDA. Trained weights are fp32, and frozen ones keep the checkpoint's
+    dtype."""
+    quantize: Literal["none", "4bit"] = "none"
+    """`4bit` holds the frozen decoder in NF4. It needs LoRA and the extra `quantize`."""
     lora_rank: int = Field(default=0, ge=0)
-    """0 is full fine-tuning. LoRA adapts every linear layer of the trained parts."""
+    """0 is full fine-tuning."""
     lora_alpha: float | None = Field(default=None, gt=0)
     """LoRA's scale. Unset: twice the rank."""
+    lora_targets: list[str] = Field(default_factory=list)
+    """The linear layers that LoRA adapts, by the end of their names, such as `["q_proj", "v_proj"]`. Empty: every one
+    in the trained parts."""
     train_vision: bool = False
     """Train the vision tower and its projector too."""
     activation_checkpointing: bool = False
