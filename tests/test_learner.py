@@ -69,7 +69,7 @@ def test_a_lora_export_is_a_plain_model_that_scores_as_the_trained_one(tiny_mode
     expected = logprobs(vlm, samples())
     assert (expected - untrained).abs().max() > 0.1
     vlm.save(tmp_path / "adapter")
-    vlm.fold_adapter()
+    vlm.weights.fold_adapter()
     vlm.save(tmp_path / "plain")
     for name in ("adapter", "plain"):
         torch.testing.assert_close(logprobs(load(str(tmp_path / name)), samples()), expected, atol=1e-3, rtol=0)

@@ -23,9 +23,10 @@ from tapwise.core import CheckpointError, ConfigError
 POCKET = Path(__file__).parent / "pocket"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_DIGEST = "base_digest.txt"
+_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 
 
-def find(path: str) -> Path:
+def find(path: str, revision: str | None = None) -> Path:
     """The folder for `pocket`, a local path, a run folder or a hub id."""
     folder = POCKET if path == "pocket" else Path(path).expanduser()
     if folder.exists():
@@ -34,7 +35,7 @@ def find(path: str) -> Path:
                 return candidate.resolve()
         raise ConfigError(f"{path} holds no model: it has no config.json")
     try:
-        return Path(snapshot_download(path, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]))
+        return Path(snapshot_download(path, revision=revision, allow_patterns=_FILES))
     except (OSError, HFValidationError) as error:
         raise ConfigError(
             f"{path!r} is no folder, and the hub did not supply it: {str(error).splitlines()[0]}"

@@ -21,6 +21,7 @@ from tapwise.models.sampler import Sampler
 from tapwise.models.settings import ModelSettings
 from tapwise.models.shared import SharedPath, obstacle
 from tapwise.models.thin import weights_first
+from tapwise.models.weights import ModelWeights
 
 log = logging.getLogger(__name__)
 
@@ -37,21 +38,28 @@ def _device(name: str) -> torch.device:
 class Vlm:
     """Dropout is always off, so the sampler and the learner compute the same function."""
 
-    def __init__(self, settings: ModelSettings, seed: int = 0, placed: bool = True, folder: Path | None = None) -> None:
-        """Unless `placed`, the weights stay on the CPU, to be sharded from there.
+    def __init__(
+        self,
+        settings: ModelSettings,
+        seed: int = 0,
+        placed: bool = True,
+        folder: Path | None = None,
+        trains: bool = True,
+    ) -> None:
+        """Unless `placed`, the weights stay on the CPU, to be sharded from there. Unless it `trains`, all are frozen.
 
         `folder` is where `settings.path` leads, if the caller has found it already.
         """
         self.settings, self.device = settings, _device(settings.device)
-        self.folder = folder or folders.find(settings.path)
-        self.model, self.digest = folders.read(self.folder), folders.weights_digest(self.folder)
-        self.encoder = Encoder(self.folder, self.model, settings.tile_pixels)
-        self.version = self.restores = 0  # updates applied, and times that saved weights were taken back
         has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_bf16)
-        self._adapted = self._choose_trainable(seed)
+        self.folder = folder or folders.find(settings.path, settings.revision)
+        home = self.device if placed else torch.device("cpu")
+        self.weights = ModelWeights(self.folder, settings, home, self.bf16, seed, trains)
+        self.model, self.digest = self.weights.model, self.weights.digest
+        self.encoder = Encoder(self.folder, self.model, settings.tile_pixels)
+        self.version = self.restores = 0  # updates applied, and times that saved weights were taken back
         self._tower: Parked | None = None
-        self.model.to(self.device if placed else "cpu").eval()
         large = self.model.num_parameters() >= _LEAN_PARAMETERS
         self.lean = large and placed and self.device.type == "cpu" and not obstacle(self.model.config)
         if settings.activation_checkpointing:
@@ -64,28 +72,6 @@ class Vlm:
         self.path: SharedPath | PlainPath = PlainPath(self.model, self.encoder)
         if settings.fast_path and not reason:
             self.path = SharedPath(self.model, self.encoder, not settings.train_vision, settings.flex_attention)
-
-    def _choose_trainable(self, seed: int) -> Any:
-        """The vision tower is everything outside the decoder and the head, so its projector is frozen with it."""
-        model, settings = self.model, self.settings
-        trained = model.model if settings.train_vision else model.get_decoder()
-        model.requires_grad_(False)
-        if not settings.lora_rank:
-            trained.requires_grad_(True)
-            model.lm_head.requires_grad_(True)
-            return None
-        from peft import LoraConfig, get_peft_model
-
-        linear = {module for module in trained.modules() if isinstance(module, nn.Linear)}
-        targets = [name for name, module in model.named_modules() if module in linear]
-        alpha = settings.lora_alpha or 2 * settings.lora_rank
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(seed)
-            adapted = get_peft_model(model, LoraConfig(r=settings.lora_rank, lora_alpha=alpha, target_modules=targets))
-        adapted.active_peft_config.base_model_name_or_path = (
-            str(self.folder) if Path(settings.path).exists() else settings.path
-        )
-        return adapted
 
     def _checkpoint_activations(self) -> None:
         self.model.activation_checkpointing_enable({"use_reentrant": False})
@@ -104,14 +90,8 @@ class Vlm:
         if tower := park(weights):
             for name, weight in weights.items():
                 weight.data = tower.tensors[name]
-            self._tower, self._releasing = tower, decoder.register_forward_pre_hook(lambda *_: tower.release())
-
-    def _unpark_tower(self) -> None:
-        if self._tower:
-            for name, tensor in self._tower.tensors.items():
-                self.model.model.get_parameter(name).data = tensor.clone()
-            self._releasing.remove()
-            self._tower = None
+            self._tower = tower
+            decoder.register_forward_pre_hook(lambda *_: tower.release())
 
     @property
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -167,28 +147,17 @@ class Vlm:
 
     def save(self, folder: Path) -> None:
         """Write a folder that `Vlm` can load. Under LoRA it holds the adapter and names the base model."""
-        with folders.writing(folder):
-            if self._adapted:
-                self._adapted.save_pretrained(folder, save_embedding_layers=False)
-                (folder / folders.BASE_DIGEST).write_text(self.digest, encoding="utf-8")
-            else:
-                self.model.save_pretrained(folder)
+        self.weights.save(folder)
+        self.save_companions(folder)
+
+    def save_companions(self, folder: Path) -> None:
+        """The tokenizer, chat template and processor, as this model uses them."""
         folders.copy_companions(self.folder, folder)
         if self.settings.tile_pixels:
             (folder / "preprocessor_config.json").unlink(missing_ok=True)
             self.encoder.images.processor.to_json_file(folder / "processor_config.json")
 
     def restore(self, folder: Path) -> None:
-        """Take back the weights that `save` wrote."""
+        """Take back the weights that `save` wrote. Frozen ones are left alone."""
         self.restores += 1
-        if self._adapted:
-            folders.read_adapter(self._adapted, folder, self.digest)
-        else:
-            self._unpark_tower()  # the next learner parks it again
-            self.model.load_state_dict(folders.read(folder).state_dict())
-
-    def fold_adapter(self) -> None:
-        """Fold LoRA into the base weights for good, so that `save` writes a plain model."""
-        if self._adapted:
-            self._adapted.merge_and_unload()
-            self._adapted = None
+        self.weights.restore(folder)

@@ -23,7 +23,7 @@ def export(context: Context) -> None:
         return vlm.path([vlm.encoder.encode(prompt).extended(reply[:-1])], [reply], 1)[0].cpu()
 
     expected = score(trained)
-    trained.fold_adapter()
+    trained.weights.fold_adapter()
     with atomic(context.out / "model") as folder:
         context.save_model(folder)
         for weights in folder.glob("*.safetensors"):  # written readable by their owner alone
