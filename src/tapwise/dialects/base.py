@@ -2,12 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
-from tapwise.core import Action, Observation, Reply, Screenshot, Step
+from tapwise.core import Action, ConfigError, Observation, Reply, Screenshot, Step
 from tapwise.core.settings import Settings
 from tapwise.core.types import Prompt
 
@@ -25,6 +25,9 @@ class DialectSettings(Settings):
     """Past steps in the prompt."""
     images: int = Field(default=1, ge=1)
     """Screenshots in the prompt, the current one included."""
+    history_block: int = Field(default=0, ge=0)
+    """Drop the oldest screenshots this many at a time, up to `images`, so that in between each prompt extends the last
+    and is not computed again. 0 slides by one step."""
     tree: bool = False
     """Put the UI tree in the prompt."""
     grid: int = 1000
@@ -45,10 +48,16 @@ class Dialect(ABC):
 
     defaults: ClassVar[Mapping[str, Any]] = {}  # for the settings that the user leaves out
     stop: tuple[str, ...] = ()  # where a server may end a reply
+    has_blocks: ClassVar[bool] = False  # whether it honours `history_block`
 
     def __init__(self, settings: DialectSettings) -> None:
         chosen = settings.model_dump() | dict(self.defaults) | settings.model_dump(exclude_unset=True)
         self.settings = DialectSettings.parse(chosen, f"the dialect {settings.name}")
+        block, images = self.settings.history_block, self.settings.images
+        if block and not self.has_blocks:
+            raise ConfigError(f"the {settings.name} dialect has no dialect.history_block: its prompts cannot only grow")
+        if block > images:
+            raise ConfigError(f"dialect.history_block = {block} drops more than there are: dialect.images is {images}")
 
     @abstractmethod
     def prompt(self, observation: Observation, history: Sequence[Step]) -> Prompt:
@@ -61,6 +70,10 @@ class Dialect(ABC):
     @abstractmethod
     def parse(self, text: str, size: tuple[int, int]) -> Reply:
         """Never raises: text that holds no action gives an invalid reply."""
+
+    def prompts(self, observation: Observation, history: Sequence[Step]) -> Iterator[Prompt]:
+        """The whole prompt, then ones with ever less of the past, for a token budget to choose from."""
+        return (self.prompt(observation, history[start:]) for start in range(len(history) + 1))
 
     def recent(self, history: Sequence[Step]) -> Sequence[Step]:
         """The steps that `settings.history` keeps."""

@@ -7,6 +7,7 @@ from typing import ClassVar
 from tapwise.core import Action, Observation, Screenshot, Step
 from tapwise.core.types import Message, Prompt
 from tapwise.dialects.base import STEP_HINT
+from tapwise.dialects.blocks import Blocks
 from tapwise.dialects.family import Family
 from tapwise.dialects.geometry import Size
 from tapwise.dialects.syntax import write_json
@@ -18,23 +19,22 @@ _NO_ACTION = "(no valid action)"
 
 
 class _Layout(Family):
-    @abstractmethod
-    def _messages(self, observation: Observation, past: Sequence[Step], notes: list[str]) -> list[Message]:
-        """All but the system message. `notes` are lines for the current turn."""
-
-    def prompt(self, observation: Observation, history: Sequence[Step]) -> Prompt:
+    def _notes(self, observation: Observation, before: Sequence[Step]) -> list[str]:
+        """The lines that go with a screen."""
         size, notes = observation.screenshot.size, []
         if self.settings.tree and observation.tree:
             notes.append(self._tree(observation.tree, size))
         if observation.instruction:
             notes.append(STEP_HINT + observation.instruction)
-        last = history[-1].reply.action if history else None
+        last = before[-1].reply.action if before else None
         if self.finishes_to_answer and last and last.name == "answer":
             ending = self._call(self._fields(Action("terminate"), size))
             notes.append(f"Your answer has been recorded. If nothing is left to do, end with {ending}")
-        messages = self._messages(observation, self.recent(history), [note for note in notes if note])
+        return [note for note in notes if note]
+
+    def _with_system(self, size: Size, *messages: Message) -> Prompt:
         system = self._system(size) if self.settings.system_prompt is None else self.settings.system_prompt
-        return (Message("system", (system,)), *messages) if system else tuple(messages)
+        return (Message("system", (system,)), *messages) if system else messages
 
     def _tree(self, xml: str, size: Size) -> str:
         return "\n".join(list_nodes(xml, lambda point: ",".join(map(str, self._point(point, size)))))
@@ -65,23 +65,34 @@ class _Layout(Family):
             return f"({action.name} {write_json({k: v for k, v in vars(action).items() if k != 'name' and v})})"
 
 
-class Conversation(_Layout):
+class Conversation(_Layout, Blocks):
     """A user turn for each screen and an assistant turn for each reply. Old turns lose their screenshots."""
 
     @abstractmethod
     def _turn(self, observation: Observation, goal: str | None, image: Parts, notes: list[str]) -> Parts:
         """Only the first turn is given the goal."""
 
-    def _messages(self, observation: Observation, past: Sequence[Step], notes: list[str]) -> list[Message]:
+    def prompt(self, observation: Observation, history: Sequence[Step]) -> Prompt:
+        if self.settings.history_block:
+            return next(self.prompts(observation, history))
+        past = self.recent(history)
+        notes = {len(past): self._notes(observation, history)}
+        return self._turns(observation, past, len(past) + 1 - self.settings.images, notes)
+
+    def _growing(self, observation: Observation, past: Sequence[Step], blind: int) -> Prompt:
+        seen = [*(step.observation for step in past), observation]
+        notes = {index: self._notes(seen[index], past[:index]) for index in range(blind, len(seen))}
+        return self._turns(observation, past, blind, notes)
+
+    def _turns(self, observation: Observation, past: Sequence[Step], blind: int, notes: dict[int, list[str]]) -> Prompt:
         messages = []
         for index, seen in enumerate([*(step.observation for step in past), observation]):
-            age = len(past) - index
-            image = (self.resized(seen.screenshot),) if age < self.settings.images else ()
+            image = (self.resized(seen.screenshot),) if index >= blind else ()
             goal = None if index else observation.goal
-            messages.append(Message("user", self._turn(seen, goal, image, [] if age else notes)))
-            if age:
+            messages.append(Message("user", self._turn(seen, goal, image, notes.get(index, []))))
+            if index < len(past):
                 messages.append(Message("assistant", (self._said(past[index]),)))
-        return messages
+        return self._with_system(observation.screenshot.size, *messages)
 
 
 class Summary(_Layout):
@@ -93,9 +104,11 @@ class Summary(_Layout):
     def _entry(self, step: Step) -> str:
         return self._did(step)
 
-    def _messages(self, observation: Observation, past: Sequence[Step], notes: list[str]) -> list[Message]:
+    def prompt(self, observation: Observation, history: Sequence[Step]) -> Prompt:
+        past, notes = self.recent(history), self._notes(observation, history)
         steps = [f"Step {number}: {self._entry(step)}" for number, step in enumerate(past, 1)]
         text = "\n".join([self.goal_format.format(observation.goal), *(["History:", *steps] if past else []), *notes])
         seen = [*(step.observation for step in past), observation][-self.settings.images :]
         images = [self.resized(one.screenshot) for one in seen]
-        return [Message("user", (*images, text) if self.image_first else (text, *images))]
+        user = Message("user", (*images, text) if self.image_first else (text, *images))
+        return self._with_system(observation.screenshot.size, user)

@@ -1,6 +1,7 @@
 """The `tapwise` dialect: reasoning, then one call on the last line, such as `click(500,437)`.
 
 The prompt runs system, goal, screenshot, UI tree, history, so rollouts with different histories share its costly part.
+With `history_block` it is a conversation in the order of time, so each step shares it with the one before.
 """
 
 import json
@@ -11,7 +12,8 @@ from typing import Any
 from tapwise.core import Action, ConfigError, Observation, Reply, Screenshot, Step
 from tapwise.core.actions import ARGUMENTS, CHOICES, POINTS, Point, is_number
 from tapwise.core.types import Message, Prompt
-from tapwise.dialects.base import STEP_HINT, Dialect, DialectSettings
+from tapwise.dialects.base import STEP_HINT, DialectSettings
+from tapwise.dialects.blocks import Blocks
 from tapwise.dialects.trees import list_nodes
 
 _PLACEHOLDERS = {"coordinate": "x,y", "coordinate2": "x2,y2", "text": '"text"', "time": "seconds"} | {
@@ -22,37 +24,64 @@ _SYSTEM = (
     "the last line. Coordinates run from 0 to {last}, left to right and top to bottom. A swipe is the finger's "
     "path. The actions:\n"
 ) + "\n".join(f"{name}({','.join(_PLACEHOLDERS[key] for key in keys)})" for name, keys in ARGUMENTS.items())
+_PAST = "Last actions:"
 _CALL = re.compile(r"(\w+)\((.*)\)")
 _WRAPPERS = ("</think>", "<answer>", "</answer>", "<|begin_of_box|>", "<|end_of_box|>")
 _STRING_OR_WRAPPER = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|' + "|".join(map(re.escape, _WRAPPERS)))
 
 
-class NativeDialect(Dialect):
+def _user(parts: list[str | Screenshot], lines: list[str], observation: Observation) -> Message:
+    lines = [*lines, STEP_HINT + observation.instruction] if observation.instruction else lines
+    return Message("user", (*parts, "\n".join(lines)) if lines else tuple(parts))
+
+
+class NativeDialect(Blocks):
     def __init__(self, settings: DialectSettings) -> None:
         super().__init__(settings)
         if not self.settings.grid:
             raise ConfigError("the tapwise dialect has no pixel coordinates: dialect.grid must be at least 10")
 
     def prompt(self, observation: Observation, history: Sequence[Step]) -> Prompt:
-        settings, size = self.settings, observation.screenshot.size
+        if self.settings.history_block:
+            return next(self.prompts(observation, history))
         parts: list[str | Screenshot] = [observation.goal, self.resized(observation.screenshot)]
-        tree = observation.tree if settings.tree else None
-        lines = list_nodes(tree, lambda point: self._point(point, size)) if tree else []
-        past = [(s.observation.screenshot, action) for s in self.recent(history) if (action := s.reply.action)]
+        lines, past = self._nodes(observation), self._shown(self.recent(history))
         if past:
-            lines.append("Last actions:")
-        for index, (screenshot, action) in enumerate(past):
-            if len(past) - index < settings.images:
-                parts += ["\n".join(lines), self.resized(screenshot)]
+            lines.append(_PAST)
+        for index, step in enumerate(past):
+            if len(past) - index < self.settings.images:
+                parts += ["\n".join(lines), self.resized(step.observation.screenshot)]
                 lines = []
-            lines.append(self.write(action, "", screenshot.size))
-        if observation.instruction:
-            lines.append(STEP_HINT + observation.instruction)
-        if lines:
-            parts.append("\n".join(lines))
+            lines.append(self._did(step))
+        return self._with_system(_user(parts, lines, observation))
+
+    def _growing(self, observation: Observation, past: Sequence[Step], blind: int) -> Prompt:
+        """Past replies are bare actions, so rollouts that did the same for different reasons still share a prompt."""
+        opening = [observation.goal, *([_PAST, *map(self._did, past[:blind])] if blind else [])]
+        messages: list[Message] = []
+        for step in [*past[blind:], None]:
+            seen = step.observation if step else observation
+            lead = [] if messages else ["\n".join(opening)]
+            messages.append(_user([*lead, self.resized(seen.screenshot)], self._nodes(seen), seen))
+            if step:
+                messages.append(Message("assistant", (self._did(step),)))
+        return self._with_system(*messages)
+
+    def _shown(self, history: Sequence[Step]) -> Sequence[Step]:
+        return [step for step in history if step.reply.action]
+
+    def _did(self, step: Step) -> str:
+        assert step.reply.action
+        return self.write(step.reply.action, "", step.observation.screenshot.size)
+
+    def _nodes(self, observation: Observation) -> list[str]:
+        tree, size = observation.tree if self.settings.tree else None, observation.screenshot.size
+        return list_nodes(tree, lambda point: self._point(point, size)) if tree else []
+
+    def _with_system(self, *messages: Message) -> Prompt:
+        settings = self.settings
         system = _SYSTEM.format(last=settings.grid - 1) if settings.system_prompt is None else settings.system_prompt
-        user = Message("user", tuple(parts))
-        return (Message("system", (system,)), user) if system else (user,)
+        return (Message("system", (system,)), *messages) if system else messages
 
     def write(self, action: Action, thought: str, size: tuple[int, int]) -> str:
         arguments = [

@@ -9,7 +9,7 @@ from tapwise.dialects import Dialect
 
 
 def prompts(dialect: Dialect, turn: Turn) -> Iterator[Prompt]:
-    """The whole prompt, then ever shorter ones, each without one more of the oldest steps. No image is ever cut."""
+    """The whole prompt, then ever shorter ones, with less of the past. No image is ever cut."""
     observation, previous = turn.observation, None
     if turn.hint:
         try:
@@ -17,8 +17,8 @@ def prompts(dialect: Dialect, turn: Turn) -> Iterator[Prompt]:
         except ValueError:  # a teacher can explain an action that its own grammar lacks
             action = str(turn.hint.to_json())
         observation = replace(observation, instruction=f"Explain why this is the right action, and take it: {action}")
-    for start in range(len(turn.history) + 1):
-        if (prompt := dialect.prompt(observation, turn.history[start:])) != previous:
+    for prompt in dialect.prompts(observation, turn.history):
+        if prompt != previous:
             yield (previous := prompt)
 
 
