@@ -10,13 +10,15 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from tapwise.core.errors import ConfigError
+from tapwise.core.records import FORMAT_VERSION, read_record, version_problem
 
 _RECORD = "tapwise.json"
 
 
 def record_settings(folder: Path, **tables: dict[str, Any]) -> None:
     """Note in a model's folder how it was trained."""
-    (folder / _RECORD).write_text(json.dumps({"format_version": 1, **tables}, indent=2) + "\n", encoding="utf-8")
+    record = {"format_version": FORMAT_VERSION, **tables}
+    (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -51,6 +53,8 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "format_version" in cls.model_fields and (problem := version_problem(values)):
+            raise ValueError(problem)  # before its keys, which may be new too
         if isinstance(values, dict) and (unknown := [key for key in values if key not in cls.model_fields]):
             raise ValueError("; ".join(f"unknown key {key!r}, {cls._hint(key)}" for key in unknown))
         return values
@@ -66,10 +70,7 @@ class Settings(BaseModel):
     def recorded(cls, folder: Path, table: str) -> Self:
         """What a model's folder records of these settings, or the defaults if tapwise did not train it."""
         path = folder / _RECORD
-        try:
-            return cls.parse(json.loads(path.read_bytes()).get(table, {}) if path.exists() else {}, str(path))
-        except (ValueError, AttributeError) as error:
-            raise ConfigError(f"{path} is damaged: {error}") from None
+        return cls.parse(read_record(path, ConfigError).get(table, {}) if path.exists() else {}, str(path))
 
     @classmethod
     def parse(cls, values: Any, source: str, line_of: Mapping[str, int] | None = None) -> Self:

@@ -1,5 +1,6 @@
 """The vocabulary that every layer shares."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -126,6 +127,12 @@ class StopReason(StrEnum):
     ENV_ERROR = "env_error"  # never scored
     SERVER_ERROR = "server_error"  # never scored
     NO_VERDICT = "no_verdict"  # from the judge; never scored
+    STARTS_SOLVED = "starts_solved"  # doing nothing passes the task's check; never scored
+
+
+def reaches(score: float | None, threshold: float = 1.0) -> bool:
+    """Whether a score is a success. Ten tenths make the full score, though their sum in floats is less."""
+    return score is not None and (score >= threshold or math.isclose(score, threshold))
 
 
 @dataclass(frozen=True)
@@ -141,10 +148,11 @@ class Episode:
     error: str | None = None
     source: str = ""  # file and line, if it was read from one
     details: Mapping[str, Any] = field(default_factory=dict, hash=False)  # JSON from the environment or the judge
+    threshold: float = 1.0  # the lowest reward that is a success
 
     @property
     def success(self) -> bool:
-        return self.reward is not None and self.reward > 0.5
+        return reaches(self.reward, self.threshold)
 
     @property
     def false_claim(self) -> bool:

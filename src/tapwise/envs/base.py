@@ -8,12 +8,16 @@ from tapwise.core.seeds import Split, draw_tasks
 
 DEFAULT_EPISODES = 120
 TreeNeed = Literal["none", "optional", "required"]
+# How a task that starts solved is found: by playing it again with no action once it has earned a reward (the default),
+# by calling `score` before the first step too, or not at all.
+StartCheck = Literal["replay", "score", "none"]
 
 
 class Env(Protocol):
     """One device, running one episode at a time. Raise `EnvError` when the device fails.
 
     Two methods are optional: `expert(self) -> Reply`, the right next step with its reason, and `async close(self)`.
+    So are two attributes: `success_threshold`, the lowest score that is a success, and `start_check`, a `StartCheck`.
     The constructor should be cheap: open the device in the first `reset`.
     """
 
@@ -27,7 +31,12 @@ class Env(Protocol):
         """Carry out `reply.action`. An invalid reply has none, and must leave the device alone."""
 
     async def score(self) -> float:
-        """Judge the finished episode, from 0 to 1. Above 0.5 is a success."""
+        """Judge the finished episode, from 0 to 1. Only 1 is a success, unless `success_threshold` is lower."""
+
+
+def whole_passes(at_least: int, templates: int) -> int:
+    """The fewest episodes that play every template equally often."""
+    return -(-at_least // templates) * templates
 
 
 async def close_env(env: object) -> None:
@@ -42,9 +51,13 @@ class BaseEnv:
     goal_identifies = False  # whether an episode with an evaluation instance's goal counts as that instance
     instant = False  # whether it answers at once, so that a batch can wait for every device, and so repeats
 
+    def apps_of(self, templates: Sequence[str], split: Split) -> dict[str, str]:
+        """Those that have instances in the split, each with its app: by default, what comes before its first dot."""
+        return {name: name.partition(".")[0] for name in templates}
+
     def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
-        """Instances of a split, from the chosen templates. With no count: a benchmark's standard list."""
-        return draw_tasks(templates, split, count or DEFAULT_EPISODES, *key)
+        """Instances of a split, from the chosen templates. With no count: whole passes, or a benchmark's own list."""
+        return draw_tasks(templates, split, count or whole_passes(DEFAULT_EPISODES, len(templates)), *key)
 
     def judged(self, template: str) -> bool:
         """Whether it has no checker, so that the VLM judge scores it and `score` is not called."""

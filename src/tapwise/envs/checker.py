@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 from tapwise.core import Action, ConfigError, Observation, Reply, Screenshot, Task
 from tapwise.core.actions import is_number
 from tapwise.core.seeds import SEEDS
+from tapwise.core.types import reaches
 from tapwise.core.uitree import read_nodes
-from tapwise.envs.base import BaseEnv
+from tapwise.envs.base import BaseEnv, StartCheck
 
 
 def _require(condition: object, env: Any, problem: str) -> None:
@@ -31,6 +32,18 @@ def check_methods(env: Any) -> None:
     _require(
         fits and templates, env, f"templates() must map at least one name to its step budget, not {templates!r:.80}"
     )
+    threshold, check = threshold_of(env), start_check_of(env)
+    fits = is_number(threshold) and 0 < threshold <= 1
+    _require(fits, env, f"success_threshold must be above 0 and at most 1, not {threshold!r:.60}")
+    _require(check in get_args(StartCheck), env, f"start_check must be replay, score or none, not {check!r:.60}")
+
+
+def threshold_of(env: Any) -> float:
+    return getattr(env, "success_threshold", 1.0)
+
+
+def start_check_of(env: Any) -> StartCheck:
+    return getattr(env, "start_check", "replay")
 
 
 def checked_observation(env: Any, value: Any) -> Observation:
@@ -86,7 +99,8 @@ async def _check_task(env: Any, task: Task, budget: int) -> None:
             ) from error
     if isinstance(env, BaseEnv) and env.judged(task.template):
         return
-    _require(checked_score(env, await env.score()) <= 0.5, env, f"{task} succeeds when the agent does nothing")
+    score = checked_score(env, await env.score())
+    _require(not reaches(score, threshold_of(env)), env, f"{task} succeeds when the agent does nothing")
 
     observation = checked_observation(env, await env.reset(task))
     _require(observation.goal == first.goal, env, f"{task} gave two different goals; draw everything from task.seed")
@@ -97,4 +111,8 @@ async def _check_task(env: Any, task: Task, budget: int) -> None:
         _require(isinstance(reply, Reply) and reply.action, env, "expert() must return a Reply with an action")
         if checked_observation(env, await env.step(reply)).done or reply.action.name == "terminate":
             break
-    _require(checked_score(env, await env.score()) > 0.5, env, f"the expert fails {task} in its {budget} steps")
+    score = checked_score(env, await env.score())
+    problem = (
+        f"the expert fails {task} in its {budget} steps: it scores {score:g}, and success is {threshold_of(env):g}"
+    )
+    _require(reaches(score, threshold_of(env)), env, problem)

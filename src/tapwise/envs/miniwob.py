@@ -120,6 +120,8 @@ class MiniWobEnv:
     `chromium` is the browser's name or path. Call `close` in the event loop that ran the episodes.
     """
 
+    start_check = "none"  # a page gives its reward only when an action ends it
+
     def __init__(self, templates: Sequence[str] | None = None, max_steps: int = 6, chromium: str | None = None) -> None:
         self._files = _find_pages()
         self._executable = _find_chromium(chromium)

@@ -9,11 +9,11 @@ from pydantic import Field
 from tapwise.core import ConfigError, Observation, Reply, Task
 from tapwise.core.seeds import Split
 from tapwise.core.settings import Settings
-from tapwise.envs.base import DEFAULT_EPISODES, BaseEnv
+from tapwise.envs.base import BaseEnv, StartCheck
 from tapwise.sim.elements import COMPACT, Profile
 from tapwise.sim.phone import Phone
 from tapwise.sim.session import Session, Snapshot
-from tapwise.sim.suites import load_suite
+from tapwise.sim.suites import BUILT_IN, load_suite
 
 Unseen = Literal["all", "instances", "templates"]
 
@@ -29,6 +29,7 @@ class SuiteHooks(BaseEnv):
 
     def use_suite(self, name: str, unseen: Unseen = "all") -> None:
         self.suite, self._template = load_suite(name), ""
+        self.start_check: StartCheck = "none" if name in BUILT_IN else "replay"  # the tests play ours with no action
         offered = self.suite.templates.items()
         self._budgets = {n: one.max_steps for n, one in offered if unseen in ("all", _split(one.held_out))}
         if not self._budgets:
@@ -37,13 +38,15 @@ class SuiteHooks(BaseEnv):
     def templates(self) -> dict[str, int]:
         return self._budgets
 
-    def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
-        """Held-out templates have test instances only. By default every template is played equally often."""
+    def apps_of(self, templates: Sequence[str], split: Split) -> dict[str, str]:
+        """Held-out templates have test instances only."""
         names = [name for name in templates if split == "test" or not self.suite.templates[name].held_out]
-        if not names:
+        return super().apps_of(names, split)
+
+    def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
+        if not (names := list(self.apps_of(templates, split))):
             raise ConfigError(f"{', '.join(templates[:3])}: held out for evaluation, so there are no {split} instances")
-        rounds = -(-DEFAULT_EPISODES // len(names))
-        return super().draw(names, split, count or (len(names) * rounds if self.suite.realistic else None), *key)
+        return super().draw(names, split, count, *key)
 
     def fingerprint(self) -> str | None:
         return self.suite.version or None

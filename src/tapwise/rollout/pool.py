@@ -14,10 +14,10 @@ from tapwise.cluster.fleet import Fleet
 from tapwise.cluster.ray import connect
 from tapwise.cluster.settings import ClusterSettings
 from tapwise.core import ConfigError, Episode, Task
-from tapwise.core.seeds import Split
+from tapwise.core.seeds import Split, by_turns
 from tapwise.envs import Env
-from tapwise.envs.base import BaseEnv, TreeNeed
-from tapwise.envs.checker import check_methods
+from tapwise.envs.base import BaseEnv, TreeNeed, whole_passes
+from tapwise.envs.checker import check_methods, threshold_of
 from tapwise.envs.settings import EnvSettings
 from tapwise.policies.base import Policy
 from tapwise.rollout.batch import Job, Judging, Started, refuse_mostly_lost
@@ -82,7 +82,8 @@ class Pool:
         self.envs = [(make or settings.make)(0)]
         check_methods(self.envs[0])
         self.hooks = self.envs[0] if isinstance(self.envs[0], BaseEnv) else BaseEnv()
-        self.budgets = settings.budgets(self.envs[0])
+        self.budgets, self.threshold = settings.budgets(self.envs[0]), threshold_of(self.envs[0])
+        self.spread = True  # false for a run or an evaluation that began with templates drawn in their listed order
         self.runner, self._stack, self._numbers = runner or asyncio.Runner(), ExitStack(), itertools.count()
         self._borrowed, clock = runner is not None, Clock()
         self._stack.callback(clock.stop)
@@ -112,10 +113,18 @@ class Pool:
                 self.runner.run(self._devices.close())
 
     def draw(self, split: Split, count: int | None, *key: int | str) -> list[Task]:
-        tasks = self.hooks.draw(list(self.budgets), split, count, *key)
+        """A count that is no whole number of passes is spread over the apps, then over each app's templates."""
+        names = list(self.budgets)
+        if self.spread and count and (apps := self.hooks.apps_of(names, split)) and count % len(apps):
+            names = by_turns(apps, split, *key)[:count]
+        tasks = self.hooks.draw(names, split, count, *key)
         if not self.judge and (task := next((task for task in tasks if self.hooks.judged(task.template)), None)):
             raise ConfigError(f"{task.template} has no checker, so it needs a judge; set judge.models")
         return tasks
+
+    def whole_passes(self, split: Split, at_least: int) -> int:
+        """A count for `draw` that plays each of the split's templates equally often."""
+        return whole_passes(at_least, len(self.hooks.apps_of(list(self.budgets), split)) or 1)
 
     def run(
         self,
@@ -227,4 +236,7 @@ class Pool:
         if batch.judging == "none":
             judge = _Unscored()
         budget = self.budgets[template]
-        return await run_episode(env, ask, job.task, job.seed, budget, self.settings, batch.patches, judge, lease.call)
+        episode = await run_episode(
+            env, ask, job.task, job.seed, budget, self.settings, batch.patches, judge, lease.call
+        )
+        return replace(episode, threshold=self.threshold)

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class TaskFileEnv(AdbEnv):
+    start_check = "score"  # a check only reads, and a real phone may keep what an earlier episode did
+
     def __init__(
         self,
         tasks: str | Path | None = None,
@@ -50,9 +52,12 @@ class TaskFileEnv(AdbEnv):
     def judged(self, template: str) -> bool:
         return self._tasks[template].judge
 
+    def apps_of(self, templates: Sequence[str], split: Split) -> dict[str, str]:
+        return {name: self._tasks[name].app or name for name in templates if self._tasks[name].instances[split]}
+
     def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
         """A task's seeds run on one by one, so that it repeats no instance until it has used them all."""
-        sizes = {name: size for name in templates if (size := len(self._tasks[name].instances[split]))}
+        sizes = {name: len(self._tasks[name].instances[split]) for name in self.apps_of(templates, split)}
         if not sizes:
             raise ConfigError(
                 f"{self._path} has no instance in the {split} split. Give a task parameters with at least 3 "

@@ -58,6 +58,7 @@ class _Options(Settings):
 
 class AndroidLabEnv(AdbEnv):
     ascii_goals = True
+    start_check = "none"  # its judges read the steps, so doing nothing cannot pass
 
     def __init__(self, checkout: str, address: str | None = None, **options: Any) -> None:
         inherited, own = split_options(options)
@@ -74,13 +75,16 @@ class AndroidLabEnv(AdbEnv):
     def templates(self) -> Mapping[str, int]:
         return dict.fromkeys(self._tasks, self._lab.kind.budget)
 
+    def apps_of(self, templates: Sequence[str], split: Split) -> dict[str, str]:
+        return {name: self._tasks[name].app for name in templates if name in self._splits.get(split, {})}
+
     def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
         if split not in self._splits:
             raise ConfigError(
                 f"AndroidLab's own tasks are only for testing. For the {split} split, "
                 "write goals with `tapwise androidlab goals` and name their file in env.options.goals"
             )
-        if not (names := [name for name in templates if name in self._splits[split]]):
+        if not (names := list(self.apps_of(templates, split))):
             where = "env.templates names" if self._splits[split] else f"{self._options.goals} holds"
             raise ConfigError(f"{where} no task of the {split} split")
         if count and split == "test":  # a task has one instance

@@ -26,16 +26,22 @@ class Benchmark(BaseEnv):
     rules: Rules
     trainable: tuple[str, ...]  # the kinds of variation by which this adapter can tell two instances apart
     goal_identifies = True
+    success_threshold = 0.51  # AndroidWorld's success is above 0.5, and a score is the mean of a few checks
+    start_check = "none"  # a benchmark's tasks count as its own runner counts them
 
     def templates(self) -> Mapping[str, int]:
         return {name: min(facts.budget, self.rules.step_cap or facts.budget) for name, facts in TEMPLATES.items()}
+
+    def apps_of(self, templates: Sequence[str], split: Split) -> dict[str, str]:
+        names = [name for name in templates if split == "test" or TEMPLATES[name].varies in self.trainable]
+        return {name: TEMPLATES[name].apps[0] for name in names}
 
     def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
         """The test split has one instance of each template, however many are asked for."""
         shuffled = sorted(templates, key=lambda name: derive_seed(name, split, *key))
         if split == "test":
             return [Task(name, self.rules.suite_seed) for name in sorted(shuffled[:count])]
-        if not (names := [name for name in shuffled if TEMPLATES[name].varies in self.trainable]):
+        if not (names := list(self.apps_of(shuffled, split))):
             raise no_other_instance(templates[0])
         return draw_tasks(names, split, count or len(names), *key)
 

@@ -126,7 +126,7 @@ class AndroidWorldHttpEnv(Benchmark):
         if not (self.finished and self._running):
             return 0.0
         score = float(await self._get("/task/score", "score", int | float, **self._running))
-        if score <= 0.5:  # some checkers take a dead device for a missing file, and /health never looks at it
+        if score < 1:  # some checkers take a dead device for a missing file, and /health never looks at it
             await self._request("POST", "/execute_action", {"action_type": "wait"})
         return score
 

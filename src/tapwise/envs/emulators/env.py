@@ -77,6 +77,9 @@ class EmulatorEnv(BaseEnv):
     def templates(self) -> Mapping[str, int]:
         return self._env.templates()
 
+    def apps_of(self, templates: Sequence[str], split: Split) -> dict[str, str]:
+        return self._hooks.apps_of(templates, split)
+
     def draw(self, templates: Sequence[str], split: Split, count: int | None, *key: int | str) -> list[Task]:
         return self._hooks.draw(templates, split, count, *key)
 
