@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Online:
     """With `max_staleness`, later updates' episodes are started early, and play on while the learner works."""
 
-    name, exhausted = "rl", False
+    name, spent = "rl", 0.0
 
     def __init__(self, context: Context) -> None:
         self._context, self._seed = context, context.recipe.seed

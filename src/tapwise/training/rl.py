@@ -1,6 +1,7 @@
 """The policy-gradient stage: groups of rollouts, dynamic sampling, credit, then minibatches."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -37,8 +38,8 @@ class Source(Protocol):
     def settings(self) -> PolicySettings: ...
 
     @property
-    def exhausted(self) -> bool:
-        """Whether the stage should end before its `updates`."""
+    def spent(self) -> float:
+        """The share of its own budget that it has used. At 1 the stage ends, before its `updates`."""
 
     def play(self, update: int, first: int, count: int) -> list[Group]:
         """At most `count` further groups of this update, which has played `first` so far."""
@@ -68,13 +69,16 @@ class RlStage:
         self._flat_updates = self._dry_updates = self._env_steps = 0
 
     def finished(self, update: int) -> bool:
-        return update >= self.total or self._spent or self._source.exhausted or self._dry_updates >= MAX_DRY_UPDATES
+        return (
+            update >= self.total or self._spent >= 1 or self._source.spent >= 1 or self._dry_updates >= MAX_DRY_UPDATES
+        )
 
     @property
-    def _spent(self) -> bool:
-        return self.settings.max_env_steps is not None and self._env_steps >= self.settings.max_env_steps
+    def _spent(self) -> float:
+        return self._env_steps / (self.settings.max_env_steps or math.inf)
 
     def batch(self, update: int) -> Batch:
+        lr = self.settings.lr_at(update, self.total, max(self._spent, self._source.spent))
         s, (played, kept, refills) = self.settings, self._collect(update)
         rollouts = [rollout for group in played for rollout in group.rollouts]
         if not any(rollout.steps for rollout in rollouts):
@@ -104,7 +108,7 @@ class RlStage:
         self._explain_flat_groups(metrics, dry=not kept)
         if self.finished(update + 1):
             self._source.stop()
-        return Batch([samples for samples in minibatches if samples] or [[]], s.lr, metrics)
+        return Batch([samples for samples in minibatches if samples] or [[]], lr, metrics)
 
     def _collect(self, update: int) -> tuple[list[Group], list[Sequence[Rollout]], int]:
         """Every group played, those kept, and the refills. A refill plays as many groups as are missing."""
@@ -117,7 +121,7 @@ class RlStage:
                     kept.append([replace(rollout, group=update * s.groups + len(kept)) for rollout in group.rollouts])
                 played.append(group)
                 self._env_steps += sum(len(episode.steps) for episode in group.episodes)
-            if len(kept) == s.groups or self._spent:
+            if len(kept) == s.groups or self._spent >= 1:
                 break
         return played, kept, refills
 

@@ -42,8 +42,8 @@ class SemiOnline:
         return len({dialect.prompt(first.observation, [step]) for step in past}) > 1
 
     @property
-    def exhausted(self) -> bool:
-        return self.settings.epochs is not None and self._drawn >= self.settings.epochs * self._epochs.size
+    def spent(self) -> float:
+        return self._drawn / (self.settings.epochs * self._epochs.size) if self.settings.epochs else 0.0
 
     def play(self, update: int, first: int, count: int) -> list[Group]:
         context, s, size = self._context, self.settings, self._epochs.size

@@ -1,5 +1,6 @@
 """The tables of a recipe that belong to training: its data, its scoring and each stage."""
 
+import math
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -10,6 +11,8 @@ from tapwise.core.settings import Settings
 from tapwise.data.match import Rule
 from tapwise.data.swipes import Swipes
 from tapwise.rollout.patches import PatchKind
+
+LrSchedule = Literal["constant", "cosine", "linear"]
 
 
 class EpisodeFile(Settings):
@@ -75,7 +78,13 @@ class WandbSettings(Settings):
 
 class StageSettings(Settings):
     lr: float = Field(default=1e-6, gt=0)
-    """AdamW's learning rate, which stays constant."""
+    """AdamW's learning rate, at its peak."""
+    warmup_updates: int = Field(default=0, ge=0)
+    """The first updates, over which the learning rate rises evenly to `lr`."""
+    schedule: LrSchedule = "constant"
+    """How the learning rate falls from the end of the warm-up to the end of the stage, or of a round of `reason`."""
+    min_lr_ratio: float = Field(default=0.1, ge=0, le=1)
+    """The share of `lr` at which `cosine` and `linear` end."""
     weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's weight decay."""
     grad_clip: float = Field(default=1.0, gt=0)
@@ -85,10 +94,18 @@ class StageSettings(Settings):
     checkpoint_every: int = Field(default=50, ge=1)
     """Updates between checkpoints."""
 
+    def lr_at(self, update: int, total: int, spent: float = 0.0) -> float:
+        """Updates count from 0. `spent` is the used share of any other budget that can end the stage."""
+        if update < self.warmup_updates:
+            return self.lr * (update + 1) / self.warmup_updates
+        done = min(1.0, max(spent, (update - self.warmup_updates) / max(1, total - 1 - self.warmup_updates)))
+        wave = {"constant": 1.0, "cosine": math.cos(math.pi * done), "linear": 1 - 2 * done}[self.schedule]
+        return self.lr * ((1 + self.min_lr_ratio) / 2 + (1 - self.min_lr_ratio) / 2 * wave)
+
 
 class SftSettings(StageSettings):
     lr: float = Field(default=1e-5, gt=0)
-    """AdamW's learning rate. It falls to a tenth on a cosine."""
+    schedule: LrSchedule = "cosine"
     epochs: int = Field(default=2, ge=1)
     """Passes over the steps."""
     batch_size: int = Field(default=32, ge=1)

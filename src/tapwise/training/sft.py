@@ -33,7 +33,7 @@ class Epochs:
 
 
 class Schedule:
-    """Epochs in batches, with the learning rate falling to a tenth on a cosine."""
+    """Epochs in batches, each with its learning rate."""
 
     def __init__(self, weights: Sequence[float], epochs: int, settings: SftSettings, seed: int) -> None:
         self._epochs, self._settings = Epochs(weights, seed), settings
@@ -45,7 +45,7 @@ class Schedule:
         return self._epochs.order(epoch)[index :: self._per_epoch]
 
     def lr(self, update: int) -> float:
-        return self._settings.lr * (0.55 + 0.45 * math.cos(math.pi * update / max(1, self.total - 1)))
+        return self._settings.lr_at(update, self.total)
 
 
 def supervised(pairs: Sequence[tuple[Prompt, tuple[int, ...]]]) -> list[Sample]:
