@@ -46,7 +46,7 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not (access.key or ipaddress.ip_address(address).is_loopback):
             log.warning("anyone who can reach %s can use the model; put a key in %s", host, KEY_VARIABLE)
-        vlm = Vlm(ModelSettings.recorded(find(model), "model").model_copy(update=chosen))
+        vlm = Vlm(ModelSettings.recorded(find(model), "model").model_copy(update=chosen), trains=False)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         server = Server(ServedModel(vlm, model_name or model), access, lambda: print(url, flush=True))
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has shut down

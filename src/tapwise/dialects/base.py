@@ -3,13 +3,16 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
 from tapwise.core import Action, ConfigError, Observation, Reply, Screenshot, Step
 from tapwise.core.settings import Settings
-from tapwise.core.types import Prompt
+from tapwise.core.thinking import CLOSE, OPEN, split_thought, untagged, with_block, without_block
+from tapwise.core.types import Message, Prompt
+from tapwise.dialects.geometry import whole_patches
 
 STEP_HINT = "In this step: "  # comes before an observation's instruction
 
@@ -21,6 +24,8 @@ class DialectSettings(Settings):
     """A built-in dialect, or `module:Class`."""
     system_prompt: str | None = None
     """Replaces the dialect's own; `""` for none. `--system-prompt FILE` sets it from a file."""
+    thinking: bool | None = None
+    """Whether a reply starts with a think block, which then holds the thought. Unset: as the chat template has it."""
     history: int = Field(default=8, ge=0)
     """Past steps in the prompt."""
     images: int = Field(default=1, ge=1)
@@ -34,6 +39,10 @@ class DialectSettings(Settings):
     """The parts that coordinates divide each side into. 0 means pixels, in the dialects that have them."""
     max_pixels: int = Field(default=1_000_000, ge=1024)
     """Larger screenshots are shrunk."""
+    min_pixels: int | None = Field(default=None, ge=1)
+    """Smaller screenshots are enlarged. Unset: the family's own limit, if it has one."""
+    patch: int | None = Field(default=None, ge=1)
+    """A screenshot's sides become multiples of this. Unset: the family's own, or a local model's if `grid` is 0."""
 
     @field_validator("grid")
     @classmethod
@@ -43,12 +52,19 @@ class DialectSettings(Settings):
         return grid
 
 
+def switched(prompt: Prompt, thinking: bool | None) -> Prompt:
+    """The switch travels with the prompt, so that whatever encodes or sends it asks for the same kind of reply."""
+    return (*prompt[:-1], replace(prompt[-1], thinking=thinking))
+
+
 class Dialect(ABC):
     """How one model family is prompted and how it writes actions. Training and evaluation share it."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}  # for the settings that the user leaves out
     stop: tuple[str, ...] = ()  # where a server may end a reply
     has_blocks: ClassVar[bool] = False  # whether it honours `history_block`
+    patch: ClassVar[int | None] = None  # a Qwen-VL image token's side; None leaves the rounding to the processor
+    min_pixels: ClassVar[int] = 56 * 56  # where there is a patch
 
     def __init__(self, settings: DialectSettings) -> None:
         chosen = settings.model_dump() | dict(self.defaults) | settings.model_dump(exclude_unset=True)
@@ -58,6 +74,8 @@ class Dialect(ABC):
             raise ConfigError(f"the {settings.name} dialect has no dialect.history_block: its prompts cannot only grow")
         if block > images:
             raise ConfigError(f"dialect.history_block = {block} drops more than there are: dialect.images is {images}")
+        if (self.settings.min_pixels or 0) > self.settings.max_pixels:
+            raise ConfigError(f"dialect.min_pixels is above dialect.max_pixels, which is {self.settings.max_pixels}")
 
     @abstractmethod
     def prompt(self, observation: Observation, history: Sequence[Step]) -> Prompt:
@@ -70,6 +88,31 @@ class Dialect(ABC):
     @abstractmethod
     def parse(self, text: str, size: tuple[int, int]) -> Reply:
         """Never raises: text that holds no action gives an invalid reply."""
+
+    def say(self, action: Action, thought: str, size: tuple[int, int]) -> str:
+        """The whole reply as the model should give it: `write`, with the thought where `settings.thinking` puts it."""
+        thinking, thought = self.settings.thinking, untagged(thought)
+        if thinking is None:
+            return self.write(action, thought, size)
+        answer = without_block(self.write(action, "" if thinking else thought, size))
+        if OPEN in answer or CLOSE in answer:
+            raise ValueError(f"the {self.settings.name} dialect cannot express text that holds a think tag")
+        return with_block(thought, answer) if thinking else answer
+
+    def read(self, text: str, size: tuple[int, int]) -> Reply:
+        """`parse` for a sampled reply, whose think block the prompt may have opened. No action in the block counts."""
+        if not self.thinks_in(text):
+            return self.parse(text, size)
+        thought, answer = split_thought(text)
+        reply = self.parse(answer, size)
+        if reply.action is None and (tagged := self.parse(with_block("", answer), size)).action:
+            reply = tagged  # a grammar may insist on the block
+        return replace(reply, thought=thought or reply.thought, text=text)
+
+    def thinks_in(self, text: str) -> bool:
+        """Whether the text closes the template's think block. A server's template may think though none was asked."""
+        head, closed, _ = text.partition(CLOSE)
+        return bool(closed) and (self.settings.thinking or (OPEN not in head and head[-1:] in ("", "\n")))
 
     def prompts(self, observation: Observation, history: Sequence[Step]) -> Iterator[Prompt]:
         """The whole prompt, then ones with ever less of the past, for a token budget to choose from."""
@@ -85,6 +128,14 @@ class Dialect(ABC):
         return screenshot if size == screenshot.size else screenshot.resized(size)
 
     def _resized_size(self, size: tuple[int, int]) -> tuple[int, int]:
-        width, height = size
-        scale = min(1, math.sqrt(self.settings.max_pixels / (width * height)))
+        (width, height), least, most = size, self.settings.min_pixels, self.settings.max_pixels
+        if patch := self.settings.patch or self.patch:
+            return whole_patches(size, patch, least or self.min_pixels, most)
+        if least and width * height < least:
+            return whole_patches(size, 1, least, most)
+        scale = min(1, math.sqrt(most / (width * height)))
         return max(1, int(width * scale)), max(1, int(height * scale))
+
+    def _framed(self, own_system: str, *messages: Message) -> Prompt:
+        system = own_system if self.settings.system_prompt is None else self.settings.system_prompt
+        return switched((Message("system", (system,)), *messages) if system else messages, self.settings.thinking)

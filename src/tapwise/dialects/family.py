@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 from tapwise.core import Action, Reply
 from tapwise.core.actions import ARGUMENTS, POINTS, Point, direction, is_number
+from tapwise.core.thinking import without_block
 from tapwise.dialects.base import Dialect
 from tapwise.dialects.forms import Form, Values, read_form, word
-from tapwise.dialects.geometry import Size, finger_path, whole_patches
+from tapwise.dialects.geometry import Size, finger_path
 from tapwise.dialects.syntax import Fields, without_markers, without_tags
 
 MAX_REPLY = 100_000  # characters
@@ -21,8 +22,7 @@ class Family(Dialect):
 
     forms: ClassVar[Sequence[Form]]
     reply_format: ClassVar[str]  # as the system message explains it
-    patch: ClassVar[int | None] = 28  # a Qwen-VL image token's side; None leaves the rounding to the processor
-    min_pixels: ClassVar[int] = 56 * 56
+    patch: ClassVar[int | None] = 28
     finishes_to_answer: ClassVar[bool] = False  # whether one call both answers and ends the task
 
     @abstractmethod
@@ -52,11 +52,6 @@ class Family(Dialect):
             return Reply(action, thought, text, final=self.finishes_to_answer and action.name == "answer")
         except (ValueError, RecursionError) as error:
             return Reply(None, text=text, error=str(error))
-
-    def _resized_size(self, size: Size) -> Size:
-        if self.patch is None:
-            return super()._resized_size(size)
-        return whole_patches(size, self.patch, self.min_pixels, self.settings.max_pixels)
 
     def _extent(self, size: Size) -> Size:
         """The model's coordinates for the bottom right corner."""
@@ -118,6 +113,9 @@ class Family(Dialect):
             values["coordinate"], values["coordinate2"] = paths[reach]
         return Action(name, **{key: values.get(key) for key in ARGUMENTS[name]})
 
+    def _format(self) -> str:
+        return without_block(self.reply_format) if self.settings.thinking is False else self.reply_format
+
     def _system(self, size: Size) -> str:
         """Each action is offered as an example that the writer itself made."""
         (width, height), (right, bottom) = size, self._extent(size)
@@ -131,5 +129,5 @@ class Family(Dialect):
         return (
             "You operate a phone to reach the user's goal, one action at a time. Coordinates run from (0, 0) at the "
             f"top left of the screenshot to ({right}, {bottom}) at the bottom right.\n\n"
-            f"Reply in this form:\n{self.reply_format}\n\nThe actions, each with an example:\n" + "\n".join(lines)
+            f"Reply in this form:\n{self._format()}\n\nThe actions, each with an example:\n" + "\n".join(lines)
         )

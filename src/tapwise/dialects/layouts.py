@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tapwise.core import Action, Observation, Screenshot, Step
+from tapwise.core.thinking import split_thought, untagged, with_block
 from tapwise.core.types import Message, Prompt
 from tapwise.dialects.base import STEP_HINT
 from tapwise.dialects.blocks import Blocks
@@ -32,25 +33,26 @@ class _Layout(Family):
             notes.append(f"Your answer has been recorded. If nothing is left to do, end with {ending}")
         return [note for note in notes if note]
 
-    def _with_system(self, size: Size, *messages: Message) -> Prompt:
-        system = self._system(size) if self.settings.system_prompt is None else self.settings.system_prompt
-        return (Message("system", (system,)), *messages) if system else messages
-
     def _tree(self, xml: str, size: Size) -> str:
         return "\n".join(list_nodes(xml, lambda point: ",".join(map(str, self._point(point, size)))))
 
     def _said(self, step: Step) -> str:
         """A past reply in this dialect: its own text if it has one."""
         reply, size = step.reply, step.observation.screenshot.size
+        text = reply.text
+        if self.thinks_in(text):  # with the opening tag, which was the prompt's
+            text = with_block(*split_thought(text))
+        elif self.settings.thinking and reply.action is None:  # it never got past its thought
+            text = with_block(untagged(text), _NO_ACTION)
         if reply.action is None:
-            return reply.text or _NO_ACTION
-        own = self.parse(reply.text, size)
+            return text or _NO_ACTION
+        own = self.read(reply.text, size)
         if (own.action, own.thought) == (reply.action, reply.thought):
             # A server cuts the stop string off, and a model should not learn from its history to leave it out.
-            cut = [tag for tag in self.stop if tag.replace("/", "") in reply.text and tag not in reply.text]
-            return reply.text + "".join(cut)
+            answer = split_thought(text)[1]
+            return text + "".join(tag for tag in self.stop if tag.replace("/", "") in answer and tag not in answer)
         try:
-            return self.write(reply.action, reply.thought, size)
+            return self.say(reply.action, reply.thought, size)
         except ValueError:
             return self._did(step)
 
@@ -92,7 +94,7 @@ class Conversation(_Layout, Blocks):
             messages.append(Message("user", self._turn(seen, goal, image, notes.get(index, []))))
             if index < len(past):
                 messages.append(Message("assistant", (self._said(past[index]),)))
-        return self._with_system(observation.screenshot.size, *messages)
+        return self._framed(self._system(observation.screenshot.size), *messages)
 
 
 class Summary(_Layout):
@@ -111,4 +113,4 @@ class Summary(_Layout):
         seen = [*(step.observation for step in past), observation][-self.settings.images :]
         images = [self.resized(one.screenshot) for one in seen]
         user = Message("user", (*images, text) if self.image_first else (text, *images))
-        return self._with_system(observation.screenshot.size, user)
+        return self._framed(self._system(observation.screenshot.size), user)

@@ -11,6 +11,7 @@ from typing import Any
 
 from tapwise.core import Action, ConfigError, Observation, Reply, Screenshot, Step
 from tapwise.core.actions import ARGUMENTS, CHOICES, POINTS, Point, is_number
+from tapwise.core.thinking import escaped
 from tapwise.core.types import Message, Prompt
 from tapwise.dialects.base import STEP_HINT, DialectSettings
 from tapwise.dialects.blocks import Blocks
@@ -79,9 +80,7 @@ class NativeDialect(Blocks):
         return list_nodes(tree, lambda point: self._point(point, size)) if tree else []
 
     def _with_system(self, *messages: Message) -> Prompt:
-        settings = self.settings
-        system = _SYSTEM.format(last=settings.grid - 1) if settings.system_prompt is None else settings.system_prompt
-        return (Message("system", (system,)), *messages) if system else messages
+        return self._framed(_SYSTEM.format(last=self.settings.grid - 1), *messages)
 
     def write(self, action: Action, thought: str, size: tuple[int, int]) -> str:
         arguments = [
@@ -89,6 +88,8 @@ class NativeDialect(Blocks):
             for key, value in ((key, getattr(action, key)) for key in ARGUMENTS[action.name])
         ]
         call = f"{action.name}({','.join(arguments)})"
+        if self.settings.thinking is not None or self.settings.history_block:
+            call = escaped(call)
         return f"{thought.strip()}\n{call}" if thought.strip() else call
 
     def parse(self, text: str, size: tuple[int, int]) -> Reply:

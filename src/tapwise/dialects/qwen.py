@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from tapwise.core import Observation, Step
 from tapwise.core.actions import ARGUMENTS, CHOICES
+from tapwise.core.thinking import split_thought
 from tapwise.dialects.forms import END, POINT, Form, Slot
 from tapwise.dialects.geometry import Size
 from tapwise.dialects.layouts import EVERY_STEP, Conversation, Parts, Summary
@@ -45,13 +46,13 @@ class UiS1Dialect(Conversation):
 
     def _read(self, text: str) -> tuple[str, Fields]:
         thought, rest = split_block(text, "think", "<action>")
-        _, opened, action = rest.partition("<action>")
+        lead, opened, action = rest.partition("<action>")
         if not opened:
             raise ValueError("the reply has no <action>")
-        return thought, read_json(action)
+        return thought or (without_tags(lead) if self.settings.thinking is False else ""), read_json(action)
 
     def _turn(self, observation: Observation, goal: str | None, image: Parts, notes: list[str]) -> Parts:
-        lines = [f"Reply in this form:\n{self.reply_format}"]
+        lines = [f"Reply in this form:\n{self._format()}"]
         if goal is not None:
             lines = [f"Task: {goal}", *lines, "If the task is a question, use `answer` before you terminate."]
         return ("\n".join([*lines, *notes]), *image)
@@ -115,5 +116,6 @@ class Qwen3Dialect(Qwen25Dialect):
 
     def _entry(self, step: Step) -> str:
         """The model's own words for what it did."""
-        words = step.reply.action and split_labelled(self._said(step).partition("<tool_call>")[0])[1]
+        lead = split_thought(self._said(step))[1].partition("<tool_call>")[0]
+        words = step.reply.action and split_labelled(lead)[1]
         return words or self._did(step)

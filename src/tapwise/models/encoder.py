@@ -11,11 +11,14 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from tapwise.core import ConfigError, Screenshot
+from tapwise.core.thinking import CLOSE, OPEN, split_thought, template_arguments, with_block, without_block
 from tapwise.core.types import Prompt
 from tapwise.models.folders import chat_template
 from tapwise.models.images import ImageReader
+from tapwise.models.templates import mended
 
 _Outline = tuple[tuple[str, tuple[str | None, ...]], ...]  # a prompt with None for each image
+_ASKED: _Outline = (("user", ("?",)),)
 
 
 def image_key(screenshot: Screenshot) -> int:
@@ -59,22 +62,19 @@ class Encoder:
             raise ConfigError(f"{folder} has no tokenizer that knows the model's image token")
         if not self.tokenizer.chat_template:
             raise ConfigError(f"{folder} has no chat template")
+        self.tokenizer.chat_template = mended(self.tokenizer.get_chat_template())
         media = [self.images.token_id, getattr(model.config, "video_token_id", None)]
         special = {i: t.content for i, t in self.tokenizer.added_tokens_decoder.items() if t.special or i in media}
-        self._special = re.compile("|".join(map(re.escape, special.values())))
+        self._special = re.compile("|".join(re.escape(text) for text in special.values() if text not in (OPEN, CLOSE)))
         self._segments = lru_cache(4096)(self._tokenize)
         self._segment = lru_cache(1024)(lambda text: np.array(self._ids(text), np.int64))
 
-        # Some templates take a list of parts from the user alone, and would print anyone else's as a Python list.
-        self._parts_for_all = True
-        self._parts_for_all = "\0" in self._render((("system", ("\0",)), ("user", ("?",))), True)
-        if len(self._tokenize((("user", ("?", None)),))) != 2:
+        if len(self._tokenize((("user", ("?", None)),), None)) != 2:
             raise ConfigError(f"the chat template of {folder} does not write one image token for an image")
-        # The template shows what comes between the prompt and a reply, and which token closes the reply.
-        before, _, after = self._render((("user", ("?",)), ("assistant", ("\0",))), False).partition("\0")
-        lead = before.removeprefix(self._render((("user", ("?",)),), True))
-        self._lead = lead if lead.isspace() else ""
-        self.end_id: int = next((i for i in self._ids(after) if i in special), self.tokenizer.eos_token_id)
+        self._openings = {switch: self._render(_ASKED, True, switch) for switch in (None, True, False)}
+        # The template shows which token closes a reply.
+        self._after = self._render((*_ASKED, ("assistant", ("\0",))), False, None).partition("\0")[2]
+        self.end_id: int = next((i for i in self._ids(self._after) if i in special), self.tokenizer.eos_token_id)
         eos = model.generation_config.eos_token_id
         # A sampled image or video token ends the reply too, so it is never fed back as if it stood for pixels.
         ends = [self.end_id, *(eos if isinstance(eos, list) else [eos]), *media]
@@ -82,7 +82,8 @@ class Encoder:
 
     def _parts(self, prompt: Prompt) -> tuple[list[np.ndarray], tuple[Screenshot, ...]]:
         outline = tuple((m.role, tuple(p if isinstance(p, str) else None for p in m.parts)) for m in prompt)
-        return self._segments(outline), tuple(p for m in prompt for p in m.parts if isinstance(p, Screenshot))
+        images = tuple(p for m in prompt for p in m.parts if isinstance(p, Screenshot))
+        return self._segments(outline, prompt[-1].thinking), images
 
     def length(self, prompt: Prompt) -> int:
         """How many tokens `encode` would give, without decoding the screenshots."""
@@ -106,8 +107,32 @@ class Encoder:
             at += len(text)
         return Encoded(np.concatenate(keys), np.concatenate(positions, 1), images, at)
 
-    def encode_reply(self, text: str) -> tuple[int, ...]:
-        return (*self._ids(self._lead + self._defused(text)), self.end_id)
+    def _thinks(self, switch: bool | None) -> bool | None:
+        """True if the prompt ends in an open think block, and False if in a closed one."""
+        opening = self._openings[switch].rstrip()
+        return opening.endswith(OPEN) if opening.endswith((OPEN, CLOSE)) else None
+
+    def thinking(self, asked: bool | None) -> bool | None:
+        """The switch that was asked for, or else the template's default. None: it knows nothing of thinking."""
+        found = self._thinks(asked)
+        if asked is None:
+            return True if found is None and self._thinks(False) is False else found
+        if found is (not asked):
+            habit, state = ("always", "off") if found else ("never", "on")
+            raise ConfigError(f"this model's chat template {habit} thinks, so thinking cannot be switched {state}")
+        return asked
+
+    def encode_reply(self, text: str, thinking: bool | None = None) -> tuple[int, ...]:
+        """What the chat template renders for this reply after a prompt with this switch, up to its end token."""
+        opening, thinks, text = self._openings[thinking], self._thinks(thinking), self._defused(text)
+        if thinks is not None:
+            text = with_block(*split_thought(text)) if thinks else without_block(text)
+        turn = self._render((*_ASKED, ("assistant", (text,))), False, thinking)
+        if turn.startswith(opening):
+            text = turn[len(opening) :].removesuffix(self._after)
+        elif thinks:  # a template that cuts the thought from every turn, even the last
+            text = text.removeprefix(OPEN).removeprefix("\n")
+        return (*self._ids(text), self.end_id)
 
     def decode_reply(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens[:-1] if tokens[-1] in self.stop_ids else tokens)).strip()
@@ -124,15 +149,16 @@ class Encoder:
             lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text.encode(errors="replace").decode()
         )
 
-    def _render(self, outline: _Outline, generation_prompt: bool) -> str:
+    def _render(self, outline: _Outline, generation_prompt: bool, thinking: bool | None) -> str:
         messages = []
         for role, parts in outline:
             content = [{"type": "image"} if p is None else {"type": "text", "text": self._defused(p)} for p in parts]
-            as_parts = self._parts_for_all or role == "user"
-            messages.append({"role": role, "content": content if as_parts else "".join(p["text"] for p in content)})
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=generation_prompt)
+            messages.append({"role": role, "content": content})
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=generation_prompt, **template_arguments(thinking)
+        )
 
-    def _tokenize(self, outline: _Outline) -> list[np.ndarray]:
+    def _tokenize(self, outline: _Outline, thinking: bool | None) -> list[np.ndarray]:
         """The ids before, between and after the images."""
         marker = self.tokenizer.convert_ids_to_tokens(self.images.token_id)
-        return [self._segment(text) for text in self._render(outline, True).split(marker)]
+        return [self._segment(text) for text in self._render(outline, True, thinking).split(marker)]

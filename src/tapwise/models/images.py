@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,14 @@ class ImageLayout:
     grid: tuple[int, int] | None  # rows and columns of tokens, for models with M-RoPE
 
 
+class Limits(NamedTuple):
+    """The processor leaves an image alone if its sides are multiples of `patch` and its area is within these."""
+
+    patch: int
+    min_pixels: int
+    max_pixels: int
+
+
 def _levels(processor: Any) -> np.ndarray:
     """[3, 256]: what the processor makes of each level of each colour."""
     levels = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
@@ -45,10 +53,11 @@ class ImageReader:
         self._tiled = config.model_type in TILED
         # The PIL backend is always installed, so pixels do not depend on whether torchvision is.
         self.processor = (AutoImageProcessor if self.has_grid else AutoProcessor).from_pretrained(folder, backend="pil")
-        self.max_pixels: int | None = None  # above which the processor shrinks an image
-        if self.has_grid:  # GLM's limit counts each frame of a patch
+        self.limits: Limits | None = None
+        if self.has_grid:  # GLM's limits count each frame of a patch
             frames = self.processor.temporal_patch_size if config.model_type == "glm4v" else 1
-            self.max_pixels = self.processor.size["longest_edge"] // frames
+            least, most = (self.processor.size[edge] // frames for edge in ("shortest_edge", "longest_edge"))
+            self.limits = Limits(self.processor.patch_size * self.processor.merge_size, least, most)
         self._layouts = lru_cache(_LAYOUTS)(lambda size: self._read(Image.new("RGB", size))[0])
         self._cache: SizedCache[dict[str, Tensor]] = SizedCache(_CACHE_BYTES)
         self._levels = _levels(self.processor) if type(self.processor).__name__ == "Qwen2VLImageProcessorPil" else None

@@ -2,7 +2,7 @@
 
 from tapwise.models.settings import ModelSettings
 from tapwise.policies.base import Policy
-from tapwise.policies.local import LocalPolicy, within_processor_limit
+from tapwise.policies.local import LocalPolicy
 from tapwise.policies.scripted import SCRIPTS, ScriptedPolicy
 from tapwise.policies.settings import PolicyOptions, choose_dialect
 
@@ -29,5 +29,5 @@ def load_policy(
     dialect = choose_dialect(options.dialect, folder)
     limits = options.model_dump(include={"max_prompt_tokens", "max_reply_tokens"}, exclude_none=True)
     settings = ModelSettings.recorded(folder, "model").model_copy(update={"path": name, "device": device, **limits})
-    vlm = Vlm(settings, folder=folder)
-    return LocalPolicy(vlm, within_processor_limit(dialect, vlm), temperature)
+    vlm = Vlm(settings, folder=folder, trains=False)
+    return LocalPolicy(vlm, dialect, temperature)

@@ -42,14 +42,14 @@ def may_pass(response: httpx.Response, url: str, key: str, key_env: str) -> str:
     """What went wrong, if another try may help. Raises otherwise."""
     status, text = response.status_code, response.text.replace(key, "***") if key else response.text
     problem = f"answered {status}: {' '.join(text[:2000].split()):.300}"
-    if any(words in text.lower() for words in _OVERFLOW):
-        raise PromptTooLongError(f"{url} {problem}")
     if status in (408, 409, 429) or status >= 500:
         return problem
     if status in (401, 403):
         raise ConfigError(f"{url} {problem}\nPut a valid key in {key_env}")
     if status in (404, 405) or response.is_redirect:
         raise ConfigError(f"{url} {problem}\nCheck the base URL and the model's name")
+    if any(words in text.lower() for words in _OVERFLOW):
+        raise PromptTooLongError(f"{url} {problem}")
     if any(words in text.lower() for words in _TOO_MANY_IMAGES):
         raise ConfigError(f"{url} {problem}\nRaise the server's limit of images, or lower dialect.images")
     raise ServerError(f"{url} {problem}")
@@ -87,4 +87,6 @@ class Client:
     async def _send(self, route: str, body: dict[str, Any] | None) -> httpx.Response:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         async with asyncio.timeout(self._options.timeout), httpx.AsyncClient(verify=self._tls, timeout=None) as client:
-            return await client.request("POST" if body else "GET", f"{self.url}/{route}", json=body, headers=headers)
+            return await client.request(
+                "POST" if body else "GET", httpx.URL(f"{self.url}/").join(route), json=body, headers=headers
+            )

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tapwise.core import Reply
+from tapwise.core import ConfigError, Reply
 from tapwise.core.types import Generation, Prompt, Turn
-from tapwise.dialects import Dialect, make_dialect
+from tapwise.dialects import Dialect, DialectSettings
 from tapwise.envs.base import TreeNeed
 from tapwise.policies.prompting import cut_short, prompts
 
@@ -17,13 +17,34 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def within_processor_limit(dialect: Dialect, vlm: "Vlm") -> Dialect:
-    """If the model's processor shrank a screenshot again, answers in pixels would land in the wrong place."""
-    settings, limit = dialect.settings, vlm.encoder.images.max_pixels
-    if settings.grid or limit is None or settings.max_pixels <= limit:
-        return dialect
-    log.info("dialect.max_pixels is lowered to %d, the most that this model's processor takes", limit)
-    return make_dialect(settings.model_copy(update={"max_pixels": limit}))
+def adapted(dialect: Dialect, vlm: "Vlm") -> Dialect:
+    """With the settings that the model's chat template and processor decide."""
+    settled = {"thinking": vlm.encoder.thinking(dialect.settings.thinking), **_sizes(dialect, vlm)}
+    changed = {key: value for key, value in settled.items() if value != getattr(dialect.settings, key)}
+    for key, value in changed.items():
+        log.info("dialect.%s is %s for this model", key, str(value).lower())
+    return type(dialect)(dialect.settings.model_copy(update=changed)) if changed else dialect
+
+
+within_processor_limit = adapted
+
+
+def _sizes(dialect: Dialect, vlm: "Vlm") -> dict[str, int]:
+    """If the processor resized a screenshot again, answers in pixels would land in the wrong place."""
+    settings, limits = dialect.settings, vlm.encoder.images.limits
+    if limits and (settings.min_pixels or 0) > limits.max_pixels:
+        raise ConfigError(f"dialect.min_pixels is above {limits.max_pixels}, the most that the model's processor takes")
+    if settings.grid or not limits:
+        return {}
+    sizes = {"max_pixels": min(settings.max_pixels, limits.max_pixels)}
+    recorded = DialectSettings.recorded(vlm.folder, "dialect")
+    if recorded.name == settings.name and "patch" not in recorded.model_fields_set:
+        return sizes  # it was trained on the family's own sizes
+    if limits.patch != dialect.patch:
+        sizes["patch"] = settings.patch or limits.patch
+    if limits.min_pixels > (settings.min_pixels or dialect.min_pixels):
+        sizes |= {"min_pixels": limits.min_pixels, "max_pixels": max(sizes["max_pixels"], limits.min_pixels)}
+    return sizes
 
 
 def fitted_prompt(vlm: "Vlm", dialect: Dialect, turn: Turn) -> Prompt:
@@ -38,7 +59,7 @@ class LocalPolicy:
     batched = True
 
     def __init__(self, vlm: "Vlm", dialect: Dialect, temperature: float = 0) -> None:
-        self._vlm, self.dialect, self._temperature = vlm, dialect, temperature
+        self._vlm, self.dialect, self._temperature = vlm, adapted(dialect, vlm), temperature
         self.tree_need: TreeNeed = "required" if dialect.settings.tree else "none"
 
     async def act(self, turns: Sequence[Turn]) -> list[Reply | None]:
@@ -47,9 +68,9 @@ class LocalPolicy:
         return [self._parsed(turn, one) if one else None for turn, one in zip(turns, generations, strict=True)]
 
     def _parsed(self, turn: Turn, generation: Generation) -> Reply:
-        reply = self.dialect.parse(self._vlm.encoder.decode_reply(generation.tokens), turn.observation.screenshot.size)
+        reply = self.dialect.read(self._vlm.encoder.decode_reply(generation.tokens), turn.observation.screenshot.size)
         if generation.tokens[-1] not in self._vlm.encoder.stop_ids:
-            reply = cut_short(reply, len(generation.tokens))
+            reply = cut_short(self.dialect, reply, len(generation.tokens))
         return replace(reply, generation=generation)
 
     def describe(self) -> dict[str, Any]:

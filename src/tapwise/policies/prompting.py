@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tapwise.core import Reply
+from tapwise.core.thinking import CLOSE, OPEN, without_block
 from tapwise.core.types import Prompt, Turn
 from tapwise.dialects import Dialect
+from tapwise.dialects.base import switched
 
 
 def prompts(dialect: Dialect, turn: Turn) -> Iterator[Prompt]:
@@ -14,14 +16,18 @@ def prompts(dialect: Dialect, turn: Turn) -> Iterator[Prompt]:
     if turn.hint:
         try:
             action = dialect.write(turn.hint, "", observation.screenshot.size)
+            action = action if dialect.settings.thinking is None else without_block(action)
         except ValueError:  # a teacher can explain an action that its own grammar lacks
             action = str(turn.hint.to_json())
         observation = replace(observation, instruction=f"Explain why this is the right action, and take it: {action}")
     for prompt in dialect.prompts(observation, turn.history):
         if prompt != previous:
-            yield (previous := prompt)
+            yield switched(previous := prompt, dialect.settings.thinking)
 
 
-def cut_short(reply: Reply, limit: int) -> Reply:
-    """A reply that reached the token limit names that as the cause, if it is invalid."""
-    return reply if reply.action else replace(reply, error=f"cut off at max_reply_tokens = {limit}: {reply.error}")
+def cut_short(dialect: Dialect, reply: Reply, limit: int) -> Reply:
+    """A reply that reached the token limit. An action in a thought that had not ended was only being weighed."""
+    if CLOSE not in reply.text and (dialect.settings.thinking or reply.text.startswith(OPEN)):
+        reply = Reply(None, text=reply.text, error="the model was still thinking")
+    error = None if reply.action else f"cut off at max_reply_tokens = {limit}: {reply.error}"
+    return replace(reply, error=error, cut=True)

@@ -4,11 +4,13 @@ import asyncio
 import base64
 import io
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from tapwise.core import ConfigError, Reply, Screenshot, ServerError
+from tapwise.core.thinking import CLOSE, OPEN, template_arguments
 from tapwise.core.types import Message, Prompt, Turn, checksum
 from tapwise.envs.base import TreeNeed
 from tapwise.policies.client import Client, PromptTooLongError
@@ -60,6 +62,7 @@ class ServedPolicy:
         self.dialect = choose_dialect(options.dialect, None)
         self.tree_need: TreeNeed = "required" if self.dialect.settings.tree else "none"
         self._model, self._reply_tokens = options.model_name, options.max_reply_tokens or MAX_REPLY_TOKENS
+        self._template_checked = False
         self._slots = lru_cache(1)(lambda _: asyncio.Semaphore(options.concurrency))  # a semaphore serves one loop
         self._data_url = lru_cache(4 * options.concurrency)(data_url)  # a screenshot comes again in the history
 
@@ -75,30 +78,55 @@ class ServedPolicy:
                         text, cut = await self._complete(prompt, turn.seed)
                     except PromptTooLongError:
                         continue
-                    reply = self.dialect.parse(text, turn.observation.screenshot.size)
-                    reply = replace(reply, prompt_checksum=checksum(prompt))
-                    return cut_short(reply, self._reply_tokens) if cut else reply
+                    reply = self.dialect.read(text, turn.observation.screenshot.size)
+                    reply = cut_short(self.dialect, reply, self._reply_tokens) if cut else reply
+                    return replace(reply, prompt_checksum=checksum(prompt))
         return None
 
     async def _complete(self, prompt: Prompt, seed: int) -> tuple[str, bool]:
         """The reply's text, and whether it reached the token limit."""
         self._model = self._model or await self._only_model()
+        thinking = prompt[-1].thinking
+        stop = () if thinking else self.dialect.stop  # a thought may quote one
         body = {
             "model": self._model,
             "messages": await asyncio.to_thread(lambda: [self._message(message) for message in prompt]),
             "temperature": self._temperature,
             "max_tokens": self._reply_tokens,
             **({"seed": seed % 2**31} if self._temperature else {}),
-            **({"stop": list(self.dialect.stop)} if self.dialect.stop else {}),
+            **({"stop": list(stop)} if stop else {}),
+            **({} if thinking is None else {"chat_template_kwargs": template_arguments(thinking)}),
         }
-        match await self._client.request("chat/completions", body):
+        completion = await self._client.request("chat/completions", body)
+        match completion:
             case {"choices": [{"finish_reason": "abort" | "error"}, *_]}:
                 raise ServerError(f"{self._client.url} gave up on a request part of the way through")
             case {"choices": [{"message": dict(message)} as choice, *_]} if isinstance(
                 message.get("content") or "", str
             ):
-                return _raw_text(message), choice.get("finish_reason") == "length"
+                text, finish = _raw_text(message), choice.get("finish_reason")
+                if not text and finish not in ("stop", "length"):
+                    raise ServerError(f"{self._client.url} sent no content, with the finish reason {finish!r:.60}")
+                if "prompt_logprobs" in completion and any(message.role != "user" for message in prompt):  # vLLM
+                    await self._check_template()
+                return text, finish == "length"
         raise ServerError(f"{self._client.url} sent JSON that is not a chat completion")
+
+    async def _check_template(self) -> None:
+        """vLLM hands every message to the chat template as a list of parts, and no request can change that."""
+        if self._template_checked:
+            return
+        messages = [{"role": role, "content": "?"} for role in ("system", "user", "assistant", "user")]
+        body, answer = {"model": self._model, "messages": messages, "return_token_strs": True}, None
+        with suppress(ConfigError, ServerError, PromptTooLongError):  # a gateway may not pass the route on
+            answer = await self._client.request("../tokenize", body)
+        match answer:
+            case {"token_strs": list(tokens)} if "'type':" in "".join(map(str, tokens)):
+                raise ConfigError(
+                    f"the chat template at {self._client.url} shows the model its messages as Python lists. "
+                    "Start vLLM with a mended one, as docs/servers.md describes"
+                )
+        self._template_checked = True
 
     def _message(self, message: Message) -> dict[str, Any]:
         parts: list[dict[str, Any]] = [
@@ -130,8 +158,11 @@ class ServedPolicy:
 def _raw_text(message: dict[str, Any]) -> str:
     """A server may parse the reasoning and the tool call out of a reply. They are put back for the dialect."""
     reasoning = message.get("reasoning_content") or message.get("reasoning")
-    pieces = [f"<think>{reasoning}</think>" if reasoning else "", message.get("content")]
+    pieces = [message.get("content")]
     match message.get("tool_calls"):
         case [{"function": {"name": str(name), "arguments": str(arguments)}}, *_]:
             pieces.append(f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>')
-    return "\n".join(filter(None, pieces)).strip()
+    answer = "\n".join(filter(None, pieces)).strip()
+    if not reasoning:
+        return answer
+    return f"{OPEN}{reasoning}{CLOSE}\n{answer}" if answer else f"{OPEN}{reasoning}"

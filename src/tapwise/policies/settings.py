@@ -55,4 +55,5 @@ def choose_dialect(chosen: dict[str, Any], folder: Path | None) -> Dialect:
             "If you trust it, name it with --dialect, or dialect.name in a recipe"
         )
     same = name is None or name.lower() == recorded.name.lower()
-    return make_dialect(DialectSettings(**(recorded.model_dump(exclude_unset=True) if same else {}) | chosen))
+    kept = recorded.model_dump(exclude_unset=True, include=None if same else {"thinking"})  # which is the model's own
+    return make_dialect(DialectSettings(**kept | chosen))

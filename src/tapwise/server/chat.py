@@ -11,7 +11,9 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Field
 
+from tapwise.core import ConfigError
 from tapwise.core.types import Message, Prompt
+from tapwise.dialects.base import DialectSettings, switched
 from tapwise.server import sglang
 from tapwise.server.asking import Body, Limit, Name, Sampling, Seed, Top, ask, usage
 from tapwise.server.errors import RequestError
@@ -54,6 +56,10 @@ class _StreamOptions(Body):
     include_usage: bool = False
 
 
+class _TemplateArguments(Body):
+    enable_thinking: bool | None = None
+
+
 class Chat(Sampling):
     model: Name | None = None
     messages: list[_Message] = Field(min_length=1, max_length=1024)
@@ -64,6 +70,7 @@ class Chat(Sampling):
     top_logprobs: Top = 0
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    chat_template_kwargs: _TemplateArguments = _TemplateArguments()
     return_token_ids: bool = False
     return_weight_versions: bool = False  # vLLM
     return_prompt_token_ids: bool = False  # SGLang, as are the next two
@@ -121,13 +128,22 @@ def _prompt(chat: Chat, model: ServedModel) -> Prompt:
     if sum(len(part.text) or 1 for part in parts if isinstance(part, _Text)) > _CHARACTERS_A_TOKEN * limit:
         raise too_long("too many", limit)
     images = iter(read_images([part.image_url.url for part in parts if isinstance(part, _Image)]))
-    return tuple(
+    prompt = tuple(
         Message(
             "system" if message.role == "developer" else message.role,
             tuple(part.text if isinstance(part, _Text) else next(images) for part in message.parts),
         )
         for message in chat.messages
     )
+    asked = chat.chat_template_kwargs.enable_thinking
+    try:
+        return switched(prompt, model.vlm.encoder.thinking(_trained_thinking(model) if asked is None else asked))
+    except ConfigError as error:
+        raise RequestError(str(error), param="chat_template_kwargs") from None
+
+
+def _trained_thinking(model: ServedModel) -> bool | None:
+    return DialectSettings.recorded(model.vlm.folder, "dialect").thinking
 
 
 def _choice(chat: Chat, job: Job, tokenizer: Any) -> dict[str, Any]:

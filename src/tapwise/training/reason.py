@@ -68,19 +68,13 @@ class ReasonStage:
 
     def _bootstrap(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """Every matching reply of the teacher, rewritten in the student's dialect."""
-        context, limit, dropped = self._context, self._context.recipe.model.max_reply_tokens, 0
+        context, dropped = self._context, 0
         teacher = load_policy(
             self.settings.teacher, self.settings.temperature, context.recipe.model.device, context.recipe.teacher
         )
         for row, matches in self._matches(teacher):
-            size = self._examples[row].step.observation.screenshot.size
             for _, reply in matches:
-                assert reply.action
-                try:
-                    tokens = context.vlm.encoder.encode_reply(context.dialect.write(reply.action, reply.thought, size))
-                except ValueError:
-                    tokens = ()
-                if 0 < len(tokens) <= limit:
+                if tokens := self._rewritten(row, reply):
                     yield row, tokens
                 else:
                     dropped += 1
@@ -88,17 +82,34 @@ class ReasonStage:
             log.warning(
                 "reason: dropped %d teacher replies that do not fit the dialect or model.max_reply_tokens = %d",
                 dropped,
-                limit,
+                context.recipe.model.max_reply_tokens,
             )
 
     def _refine(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """For each step, the model's closest matching reply; of equally close ones, the likeliest."""
+        as_sampled = self._context.dialect.settings.thinking is None  # otherwise its think tags may be amiss
         for row, matches in self._matches(self._context.policy(self.settings.temperature)):
-            if ranked := [(score, fmean(g.logprobs), g.tokens) for score, reply in matches if (g := reply.generation)]:
+            ranked = [
+                (score, fmean(g.logprobs), tokens)
+                for score, reply in matches
+                if (g := reply.generation) and (tokens := g.tokens if as_sampled else self._rewritten(row, reply))
+            ]
+            if ranked:
                 yield row, max(ranked)[2]
 
+    def _rewritten(self, row: int, reply: Reply) -> tuple[int, ...]:
+        """As the student should say it. Empty if it does not fit its dialect or its token limit."""
+        dialect, vlm = self._context.dialect, self._context.vlm
+        assert reply.action
+        try:
+            text = dialect.say(reply.action, reply.thought, self._examples[row].step.observation.screenshot.size)
+        except ValueError:
+            return ()
+        tokens = vlm.encoder.encode_reply(text, dialect.settings.thinking)
+        return tokens if len(tokens) <= vlm.settings.max_reply_tokens else ()
+
     def _matches(self, policy: Policy) -> Iterator[tuple[int, list[tuple[float, Reply]]]]:
-        """Each step's sampled replies that give a reason and match the recorded action."""
+        """Each step's sampled replies that ended, give a reason and match the recorded action."""
         examples, count = self._examples, self.settings.samples
         with progress_bar("reason: sampling", len(examples)) as bar:
             for start in range(0, len(examples), _CHUNK):
@@ -106,10 +117,8 @@ class ReasonStage:
                 turns = [self._turn(examples[row], row, i) for row in rows for i in range(count)]
                 replies = self._context.pool.runner.run(policy.act(turns))
                 for i, row in enumerate(rows):
-                    own = replies[i * count : (i + 1) * count]
-                    scored = [
-                        (match_score(r.action, examples[row].step), r) for r in own if r and r.action and r.thought
-                    ]
+                    own = [r for r in replies[i * count : (i + 1) * count] if r and r.thought and not r.cut]
+                    scored = [(match_score(r.action, examples[row].step), r) for r in own if r.action]
                     yield row, [(score, reply) for score, reply in scored if score]
                     bar.advance()
 
