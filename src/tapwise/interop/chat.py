@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from tapwise.core import ConfigError, Screenshot, Step
+from tapwise.core.records import FORMAT_VERSION
+from tapwise.core.thinking import template_arguments
 from tapwise.core.types import Message
 from tapwise.data.checks import Checker, Line
 from tapwise.data.converting import output_folder
+from tapwise.data.grids import Coordinates
 from tapwise.data.images import Images
 from tapwise.data.lines import create, episode_file, write_line
-from tapwise.data.reading import Refusals, readable_lines, to_episode
+from tapwise.data.reading import Refusals, Use, doubts, doubts_of_file, readable_lines, to_episode
 from tapwise.data.swipes import Swipes
 from tapwise.data.terminating import terminated
-from tapwise.data.writing import FORMAT_VERSION, store_screenshot
+from tapwise.data.writing import store_screenshot
 from tapwise.dialects import Dialect, DialectSettings, make_dialect
 
 Content = Literal["parts", "tags"]  # a message's content: a list of typed parts, or a string with <image> in it
@@ -27,38 +30,46 @@ def convert_to_chat(
     out: Path,
     dialect: DialectSettings,
     image_root: Path | None = None,
-    swipes: Swipes = "finger",
+    swipes: Swipes = "auto",
     terminate: bool = False,
     skip_bad: bool = False,
     content: Content = "parts",
     include_failed: bool = False,
+    coordinates: Coordinates = "auto",
 ) -> dict[str, Any]:
     """Write `out/chat.jsonl`, and the screenshots as the dialect resizes them, since its labels refer to those."""
     if content not in get_args(Content):
         raise ConfigError(f"content must be one of {', '.join(get_args(Content))}, not {content!r}")
     path, speaker = episode_file(path), make_dialect(dialect)
     summary: dict[str, Any] = {"episodes": 0, "steps": 0, "failed": 0, "files": ["chat.jsonl"], "skipped": []}
-    summary["settings"] = {"source": str(path), "swipes": swipes, "terminate": terminate, "content": content}
+    summary["settings"] = {"source": str(path), "coordinates": coordinates, "terminate": terminate, "content": content}
     summary["settings"] |= {"include_failed": include_failed, "dialect": speaker.settings.model_dump()}
     skipped = summary["skipped"] if skip_bad else None
-    checker, refusals = Checker(Images(path.parent, image_root, whole=True), swipes), Refusals(skipped)
+    checker, refusals = Checker(Images(path.parent, image_root, whole=True), swipes, coordinates), Refusals(skipped)
     lines = readable_lines(path, checker, skipped)
+    use: Use = "learn-failed" if include_failed else "learn"
     with output_folder(out, summary, path) as folder, create(folder / "chat.jsonl") as file:
         for line in terminated(path, lines, checker) if terminate else lines:
             if not (line.success or (include_failed and line.reward is not None)):
                 summary["failed"] += 1
                 continue
             before, known = summary["steps"], line.row.get("episode_id")
+            doubted = {problem.step: problem.message for problem in doubts(line, checker, use)}
             for number, step, history in _lessons(path, line):
                 try:
-                    row = _row(_messages(speaker, line, number, step, history), content, folder)
+                    if number in doubted:
+                        raise ValueError(doubted[number])
+                    row = _row(_messages(speaker, step, history), content, folder)
                 except ValueError as error:
                     refusals.add(f"{path}:{line.number}", f"step {number}: {error}", known)
                     continue
+                if switch := template_arguments(speaker.settings.thinking):
+                    row["chat_template_kwargs"] = switch
                 write_line(file, row | {"line": line.number, "step": number})
                 summary["steps"] += 1
             summary["episodes"] += summary["steps"] > before
-        refusals.settle()
+        refusals.settle(*doubts_of_file(path, checker, use))
+        summary["settings"]["swipes"] = checker.swipes.setting
     return summary
 
 
@@ -73,12 +84,9 @@ def _lessons(path: Path, line: Line) -> Iterator[tuple[int, Step, tuple[Step, ..
             history.append(replace(step, reply=replace(step.reply, text="")))
 
 
-def _messages(dialect: Dialect, line: Line, number: int, step: Step, history: tuple[Step, ...]) -> list[Message]:
-    for problem in line.problems:
-        if problem.kind == "coordinate" and problem.step == number:
-            raise ValueError(problem.message)
+def _messages(dialect: Dialect, step: Step, history: tuple[Step, ...]) -> list[Message]:
     assert step.reply.action
-    label = dialect.write(step.reply.action, step.reply.thought, step.observation.screenshot.size)
+    label = dialect.say(step.reply.action, step.reply.thought, step.observation.screenshot.size)
     return [*dialect.prompt(step.observation, history), Message("assistant", (label,))]
 
 
