@@ -129,7 +129,7 @@ def test_the_public_files_read_whole(name, counts):
         (Action("click", (50, 50)), (), Action("long_press", (50, 50)), False),
         (Action("swipe", (5, 90), (5, 10)), (), Action("swipe", (70, 60), (60, 20)), True),
         (Action("swipe", (5, 90), (5, 10)), (), Action("swipe", (5, 10), (5, 90)), False),
-        (Action("type", text="green tea"), (), Action("type", text="Green Tea please"), True),
+        (Action("type", text="green tea"), (), Action("type", text=" Green  Tea"), True),
         (Action("type", text="green tea"), (), Action("type", text=""), False),
         (Action("terminate"), (), Action("terminate", status="failure"), False),
     ],

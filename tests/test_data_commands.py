@@ -225,7 +225,8 @@ def test_stats(write):
 
 
 @pytest.mark.parametrize(
-    ("swipes", "moves"), list(zip(get_args(Swipes), ["up right", "down left", "down right", "up left"], strict=True))
+    ("swipes", "moves"),
+    list(zip(get_args(Swipes)[1:], ["up right", "down left", "down right", "up left"], strict=True)),
 )
 def test_each_swipes_setting_reverses_its_axes(write, swipes, moves):
     result = data("stats", "--jsonl", write(episode(step(UP), step(RIGHT))), "--swipes", swipes.upper(), "--json")
@@ -235,8 +236,11 @@ def test_each_swipes_setting_reverses_its_axes(write, swipes, moves):
 def test_a_conflict_of_labels_and_paths_is_warned_of_once_with_the_setting_that_fits(write, caplog):
     swipes = step(UP, check_options={"direction": "down"}), step(RIGHT, check_options={"direction": "Right"})
     path = write(*[episode(*swipes, step(DONE))] * 2)
-    assert found(validate(path)) == {"swipe-setting": [(None, None)], "swipe-direction": [(1, 2), (2, 2)]}
-    read_episodes(path)
+    assert found(validate(path, swipes="finger")) == {
+        "swipe-setting": [(None, None)],
+        "swipe-direction": [(1, 2), (2, 2)],
+    }
+    read_episodes(path, swipes="finger")
     read_episodes(path, swipes="reversed-horizontal")
     (warning,) = caplog.messages
     assert "2 of 4" in warning and "reversed-horizontal" in warning
@@ -267,9 +271,9 @@ def test_terminate_is_appended_on_the_screen_after_the_last_action(write, tmp_pa
     path = write(*unfinished, episode(step(DONE)), episode(step(), is_successful=False))
     data("convert", "--jsonl", path, "--image-root", tmp_path, "--terminate", "--out", out := tmp_path / "out")
     names = [[s["screenshot"].removeprefix("../") for s in row["steps"]] for row in rows(out / "episodes.jsonl")]
-    assert names == [["7_0.png", "7_1.png"], ["8_0.png", "8_0.png"], ["a.png"], ["a.png"]]
+    assert names == [["7_0.png", "7_1.png"], ["8_0.png"], ["a.png"], ["a.png"]]
     assert "1 episodes have no screenshot after" in caplog.text
-    assert validate(out).kinds == {} and stats(out)["terminated"] == 3
+    assert validate(out).kinds == {"no-terminate": 1} and stats(out)["terminated"] == 2
 
 
 @pytest.mark.parametrize(
@@ -357,7 +361,7 @@ def test_validate_exits_with_2_and_imports_no_model_code(write):
 )
 def test_the_public_files_pass_and_name_their_swipes_setting(name, counts, swipes, warnings):
     path = SHARED / f"android_control_{name}.jsonl"
-    printed = json.loads(data("validate", "--jsonl", path, "--no-images", "--json").stdout)
+    printed = json.loads(data("validate", "--jsonl", path, "--no-images", "--swipes", "finger", "--json").stdout)
     assert (printed["episodes"], printed["steps"], printed["errors"]) == (*counts, 0)
     assert printed["problems"]["swipe-setting"]["found"][0]["message"].endswith(swipes)
     assert validate(path, check_images=False, swipes=swipes).kinds == warnings

@@ -1,4 +1,4 @@
-"""The three match rules."""
+"""The match rules."""
 
 import json
 from dataclasses import replace
@@ -78,7 +78,7 @@ CASES = {
     "text where there was none": ("TEE", case(text(""), text("tea"))),
     "an F1 of one half": ("TTT", case(text("green tea"), text("black tea"))),
     "part of a word": ("TEE", case(text("Maps", "open"), text("map", "open"))),
-    "most of a Chinese phrase": ("EEE", case(text("明天早上开会"), text("早上开会"))),
+    "most of a Chinese phrase": ("TEE", case(text("明天早上开会"), text("早上开会"))),
     "another Chinese phrase": ("TTT", case(text("打开设置"), text("关闭设置"))),
     "the right answer": ("E--", case(text("42", "answer"), text("42", "answer"))),
     "a typed key": ("--E", case(text("volume_up", "key"), text("volume_up"))),
@@ -97,7 +97,7 @@ CASES = {
 def test_the_rules(tmp_path, name):
     letters, row = CASES[name]
     path = saved(tmp_path, row)
-    assert [match_file(path, rule)[0] for rule in get_args(Rule)] == [VERDICTS[letter] for letter in letters]
+    assert [match_file(path, rule)[0] for rule in get_args(Rule)[:3]] == [VERDICTS[letter] for letter in letters]
 
 
 @pytest.mark.parametrize(("rule", "exact"), [("strict", 2), ("ui-s1-eval", 1), ("ui-s1-train", 1)])

@@ -219,7 +219,7 @@ def test_the_interval_covers_the_truth_when_steps_go_together():
 
 
 @pytest.mark.skipif(not PUBLIC.exists(), reason="the shared data is absent")
-def test_the_public_episodes_score_1_with_a_server_that_answers_as_the_expert(tmp_path):
+def test_the_public_episodes_score_1_with_a_server_that_follows_every_label(tmp_path):
     """Each goal gets its line's number, and screenshots are shared and shrunk, which keeps this quick."""
     episodes = [json.loads(line) for line in PUBLIC.read_text().splitlines()][::STRIDE]
     steps = sum(len(episode["steps"]) for episode in episodes)
@@ -230,6 +230,9 @@ def test_the_public_episodes_score_1_with_a_server_that_answers_as_the_expert(tm
         size = (1080, 2400) if all(x <= 1080 and y <= 2400 for a in actions for x, y in a.points) else (1440, 3120)
         if not (tmp_path / f"{size[0]}.png").exists():
             Image.new("1", size).save(tmp_path / f"{size[0]}.png")
+        for t, step in enumerate(episode["steps"]):
+            if step["check_options"].get("direction") in ("left", "right"):  # these paths are stored backwards
+                actions[t] = Action("swipe", *reversed(actions[t].points))
         script.append([writer.write(action, "", size) for action in actions])
         episode["goal"] += f" #{i}#"
         for step in episode["steps"]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Option
 
-from tapwise.cli.options import SkipBad, overrides_of, read_prompt
+from tapwise.cli.options import CoordinateSetting, SkipBad, SwipeSetting, overrides_of, read_prompt
 from tapwise.core import ConfigError, DataError
 
 if TYPE_CHECKING:
@@ -25,10 +25,6 @@ ImageRoot = Annotated[
     Option(exists=True, file_okay=False, help="Where the screenshots are, if their paths are another machine's."),
 ]
 NoImages = Annotated[bool, Option("--no-images", help="Do not look for the screenshots.")]
-SwipeSetting = Annotated[
-    Literal["finger", "reversed", "reversed-vertical", "reversed-horizontal"],
-    Option(case_sensitive=False, help="How the file stores swipes: as the finger's path, or backwards."),
-]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -37,12 +33,13 @@ def validate(
     jsonl: Jsonl,
     image_root: ImageRoot = None,
     no_images: NoImages = False,
-    swipes: SwipeSetting = "finger",
+    swipes: SwipeSetting = "auto",
+    coordinates: CoordinateSetting = "auto",
     require_check_options: Annotated[
         bool, Option("--require-check-options", help="A step without check_options is an error.")
     ] = False,
     write_normalized: Annotated[
-        Path | None, Option(help="If there are no errors, write a copy with check_options filled in.")
+        Path | None, Option(help="If there are no errors, write a new copy with check_options filled in.")
     ] = None,
     all_warnings: Annotated[bool, Option("--all-warnings", help="List every warning, as errors are.")] = False,
     as_json: AsJson = False,
@@ -50,11 +47,15 @@ def validate(
     """Report every problem of an episode file. Exits with 2 if there are errors."""
     from tapwise.data import validation
 
-    report = validation.validate(jsonl, image_root, not no_images, swipes, require_check_options, write_normalized)
+    report = validation.validate(
+        jsonl, image_root, not no_images, swipes, require_check_options, write_normalized, coordinates
+    )
     if as_json:
         _print_json(report)
     else:
         _print_groups(report, None if all_warnings else _WARNINGS_SHOWN)
+        if swipes == "auto" and report.swipes != "finger":
+            print(f"following the direction labels, swipes are read as {report.swipes}")
         print(f"{report.episodes} episodes, {report.steps} steps, {report.errors} errors, {report.warnings} warnings")
     if report.errors:
         unwritten = f", so {write_normalized} was not written" if write_normalized else ""
@@ -98,7 +99,8 @@ def stats(
     jsonl: Jsonl,
     image_root: ImageRoot = None,
     images: Annotated[bool, Option(help="Count screen sizes too, as --image-root does.")] = False,
-    swipes: SwipeSetting = "finger",
+    swipes: SwipeSetting = "auto",
+    coordinates: CoordinateSetting = "auto",
     skip_bad: SkipBad = False,
     as_json: AsJson = False,
 ) -> None:
@@ -106,7 +108,7 @@ def stats(
     from tapwise.data import counting
 
     skipped: list[str] = []
-    counts = counting.stats(jsonl, image_root, images, swipes, skipped if skip_bad else None)
+    counts = counting.stats(jsonl, image_root, images, swipes, skipped if skip_bad else None, coordinates)
     _print_skipped(skipped)
     print(json.dumps(counts) if as_json else _listed(counts))
 
@@ -128,13 +130,17 @@ def _print_skipped(skipped: list[str]) -> None:
 @data.command()
 def match(
     jsonl: Annotated[Path, Option(help="Lines of truth, prediction, width and height.")],
-    rule: Annotated[Literal["strict", "ui-s1-eval", "ui-s1-train"], Option(case_sensitive=False)] = "strict",
-    swipes: SwipeSetting = "finger",
+    rule: Annotated[Literal["strict", "word-f1", "ui-s1-eval", "ui-s1-train"], Option(case_sensitive=False)] = "strict",
+    swipes: SwipeSetting = "auto",
+    coordinates: CoordinateSetting = "auto",
+    unreadable_as_miss: Annotated[
+        bool, Option("--unreadable-as-miss", help="A prediction that cannot be read is the model's own mistake.")
+    ] = False,
 ) -> None:
     """Judge saved predictions, and print a verdict for each."""
     from tapwise.data import match_file
 
-    verdicts = match_file(jsonl, rule, swipes)
+    verdicts = match_file(jsonl, rule, swipes, coordinates, unreadable_as_miss)
     for verdict in verdicts:
         print(json.dumps(verdict._asdict()))
     types, exact = map(sum, zip(*verdicts, strict=True))
@@ -154,7 +160,8 @@ def convert(
     splits: Annotated[Path | None, Option(help="AndroidControl's splits.json: write a file for each split.")] = None,
     image_root: ImageRoot = None,
     no_images: NoImages = False,
-    swipes: SwipeSetting = "finger",
+    swipes: SwipeSetting = "auto",
+    coordinates: CoordinateSetting = "auto",
     terminate: Annotated[bool, Option("--terminate", help="End successful episodes with terminate.")] = False,
     skip_bad: SkipBad = False,
     dialect: Annotated[str | None, Option(help="Write chat messages for SFT in this dialect.")] = None,
@@ -180,7 +187,11 @@ def convert(
         _refuse(given | {"--content": content != "parts"}, "needs --dialect")
     if jsonl is None:
         _refuse({"--dialect": dialect}, "needs --jsonl; convert the TFRecord files to episodes first")
-        _refuse({"--image-root": image_root, "--no-images": no_images, "--swipes": swipes != "finger"}, "needs --jsonl")
+        _refuse(
+            {"--image-root": image_root, "--no-images": no_images, "--swipes": swipes not in ("auto", "finger")},
+            "needs --jsonl",
+        )
+        _refuse({"--coordinates": coordinates not in ("auto", "pixels")}, "needs --jsonl")
         summary = converting.convert_android_control(tfrecord or [], out, splits, terminate, skip_bad)
     elif splits:
         raise ConfigError("--splits needs --tfrecord")
@@ -190,10 +201,12 @@ def convert(
         _refuse({"--no-images": no_images}, "cannot go with --dialect, whose labels depend on each screenshot's size")
         settings = _dialect(dialect, system_prompt, sets)
         summary = convert_to_chat(
-            jsonl, out, settings, image_root, swipes, terminate, skip_bad, content, include_failed
+            jsonl, out, settings, image_root, swipes, terminate, skip_bad, content, include_failed, coordinates
         )
     else:
-        summary = converting.convert_episodes(jsonl, out, image_root, not no_images, swipes, terminate, skip_bad)
+        summary = converting.convert_episodes(
+            jsonl, out, image_root, not no_images, swipes, terminate, skip_bad, coordinates
+        )
     _print_skipped(summary["skipped"])
     shown = {key: value for key, value in summary.items() if key not in ("files", "settings")}
     print(_listed(shown | {"skipped": len(summary["skipped"])}))

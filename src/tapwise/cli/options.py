@@ -2,7 +2,7 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -15,7 +15,10 @@ Suite = Annotated[str | None, Option(help="The simulator's task suite.")]
 PolicyName = Annotated[
     str, Option("--policy", help="A model folder or hub id, a base URL, pocket, expert, random or noop.")
 ]
-Episodes = Annotated[int | None, Option(min=1, help="By default 120, or a benchmark's own list.")]
+Episodes = Annotated[
+    int | None,
+    Option(min=1, help="By default whole passes over the templates, 120 or more, or a benchmark's own list."),
+]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
 Sets = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe key, such as rl.updates=50.")
@@ -32,6 +35,14 @@ PlaySets = Annotated[
 ]
 SkipBad = Annotated[
     bool, Option("--skip-bad", "--skip-unreadable", help="Leave out what cannot be used, and say what and why.")
+]
+SwipeSetting = Annotated[
+    Literal["auto", "finger", "reversed", "reversed-vertical", "reversed-horizontal"],
+    Option(case_sensitive=False, help="How the file stores swipes. auto follows their direction labels."),
+]
+CoordinateSetting = Annotated[
+    Literal["auto", "pixels", "0-1000", "0-1"],
+    Option(case_sensitive=False, help="How it stores points. auto is pixels, and stops if they are plainly on a grid."),
 ]
 ModelName = Annotated[str | None, Option("--model-name", "--model_name", help="The model's name on its server.")]
 DialectName = Annotated[

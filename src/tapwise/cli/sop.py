@@ -6,10 +6,12 @@ from typing import Annotated, Any
 from typer import Option
 
 from tapwise.cli.options import (
+    CoordinateSetting,
     DialectName,
     ModelName,
     PolicySets,
     SkipBad,
+    SwipeSetting,
     SystemPrompt,
     Temperature,
     policy_table,
@@ -38,10 +40,11 @@ def sop(
     dialect: DialectName = None,
     system_prompt: SystemPrompt = None,
     image_root: Annotated[Path | None, _flag("image-root", "Where to find the screenshots.")] = None,
-    rule: Annotated[str, Option(help="strict, ui-s1-eval or ui-s1-train.")] = "strict",
+    rule: Annotated[str, Option(help="strict, word-f1, ui-s1-eval or ui-s1-train.")] = "strict",
     mode: Annotated[str, Option(help="sop, or step: ask every step, with the expert's history.")] = "sop",
     instructions: Annotated[str, Option(help="high, or low: also show each step's own instruction.")] = "high",
-    swipes: Annotated[str, Option(help="How the file stores swipes; see `data validate`.")] = "finger",
+    swipes: SwipeSetting = "auto",
+    coordinates: CoordinateSetting = "auto",
     skip_unreadable: SkipBad = False,
     images: Annotated[
         int | None, _flag("n-history-image-limit", "Screenshots in a prompt, the current one included.", min=1)
@@ -67,7 +70,8 @@ def sop(
         rule=rule.lower(),
         mode=mode.lower(),
         instructions=instructions.lower(),
-        swipes=swipes.lower(),
+        swipes=swipes,
+        coordinates=coordinates,
         skip_unreadable=skip_unreadable,
         temperature=temperature,
         max_workers=max_workers,
@@ -92,5 +96,7 @@ def _show(summary: dict[str, Any]) -> None:
         "prompts too long": summary["stop_reasons"].get("prompt_too_long", 0),
         "episodes skipped": len(summary["skipped"]),
     }
-    note = f"rule {summary['rule']}; " + ", ".join(f"{count} {name}" for name, count in counts.items())
+    note = f"rule {summary['rule']}, swipes {summary['swipes']}; " + ", ".join(
+        f"{count} {name}" for name, count in counts.items()
+    )
     Console(markup=False, highlight=False).print(scores, actions, note)

@@ -2,21 +2,61 @@
 
 import hashlib
 import io
+import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 from tapwise.core.errors import DataError
+
+# What sets an image upright, by its EXIF orientation. From 5 on, its sides change places.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+
+
+def rgb(image: Image.Image) -> Image.Image:
+    """A copy as viewers show it: upright, with 8 bits a channel."""
+    turn = _turn(image)
+    if _deep(image):  # `convert` would clip it to white
+        image = image.convert("I").point(lambda value: value / 257 + 0.5)
+    image = image.convert("RGB")
+    image.info.pop("exif", None)
+    return image.transpose(Image.Transpose[_TURNS[turn]]) if turn else image
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    return (image.height, image.width) if _turn(image) >= 5 else image.size
+
+
+def _deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I")
+
+
+def _turn(image: Image.Image) -> int:
+    """Its EXIF orientation, or 0 if it is upright. Only the header counts: `getexif` would decode a PNG."""
+    if data := image.info.get("exif"):
+        with suppress(SyntaxError, struct.error):
+            (exif := Image.Exif()).load(data)
+            if (turn := exif.get(ExifTags.Base.Orientation)) in _TURNS:
+                return int(turn)
+    return 0
 
 
 class Screenshot:
     """Wraps an image, encoded bytes, a file or a function that draws. Only the first kind is held decoded."""
 
     def __init__(self, source: Image.Image | bytes | Path | Callable[[], Image.Image]) -> None:
-        self._source = source.convert("RGB") if isinstance(source, Image.Image) else source
+        self._source = rgb(source) if isinstance(source, Image.Image) else source
 
     @contextmanager
     def _opened(self) -> Iterator[Image.Image]:
@@ -33,13 +73,13 @@ class Screenshot:
     def image(self) -> Image.Image:
         """A copy of the pixels, in RGB."""
         with self._opened() as image:
-            return image.convert("RGB")
+            return rgb(image)
 
     @cached_property
     def size(self) -> tuple[int, int]:
         """Width and height."""
         with self._opened() as image:
-            return image.size
+            return upright_size(image)
 
     @cached_property
     def digest(self) -> str:
@@ -51,12 +91,12 @@ class Screenshot:
         return (self._source if isinstance(self._source, Image.Image) else self.image()).tobytes()
 
     def png(self) -> bytes:
-        """A PNG that it came as is passed on as it is."""
+        """A PNG that it came as is passed on as it is, unless others might see other pixels in it."""
         source = self._source
         with self._opened() as image:
-            if isinstance(source, bytes | Path) and image.format == "PNG":
+            if isinstance(source, bytes | Path) and image.format == "PNG" and not (_deep(image) or _turn(image)):
                 return source if isinstance(source, bytes) else source.read_bytes()
-            image.convert("RGB").save(encoded := io.BytesIO(), "PNG", compress_level=3)
+            rgb(image).save(encoded := io.BytesIO(), "PNG", compress_level=3)
         return encoded.getvalue()
 
     def packed(self) -> "Screenshot":

@@ -1,32 +1,32 @@
 """The one pass over an episode file. Reading, validating, counting and converting all go through it."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tapwise.core import Action, StopReason
-from tapwise.core.actions import OPPOSITE, Box, is_number
+from tapwise.core.actions import OPPOSITE, Box
+from tapwise.core.privacy import PHYSICAL
+from tapwise.core.records import version_problem
+from tapwise.core.types import reaches
 from tapwise.core.uitree import read_nodes
-from tapwise.data.geometry import misplaced
+from tapwise.data.geometry import holds, misplaced
+from tapwise.data.grids import Coordinates, Grid
 from tapwise.data.images import Found, Images
 from tapwise.data.lines import parse, read_lines
+from tapwise.data.outcomes import outcome
 from tapwise.data.problems import UNREADABLE, Problem
-from tapwise.data.swipes import Converter, Swipes
-from tapwise.data.writing import FORMAT_VERSION
+from tapwise.data.swipes import Converter, Swipes, label_of, settled
 
 ANNOTATIONS = ("GOOD", "HARMFUL", "NEUTRAL")
 _FAILURES = ("env_error", "server_error")  # may come before a goal is known
-_STEPLESS = (*_FAILURES, "prompt_too_long", "env_done")
+_STEPLESS = (*_FAILURES, "prompt_too_long", "env_done", "starts_solved")
+_UNSEEN = 1000, 1000  # the screen that a grid is checked on, without screenshots
+_RECORDED = {"format_version", "reward"}  # a line with both was recorded by tapwise, in pixels
 _NUMBERS = (int, float)
-_NAMES = {str: "string", int: "integer", bool: "true or false", dict: "object", list: "list"}
-_EPISODE = dict.fromkeys(("goal", "stop_reason", "template", "env", "error"), str) | {
-    "format_version": int,
-    "seed": int,
-    "steps": list,
-    "is_successful": bool,
-}
+_NAMES = {str: "string", int: "integer", dict: "object", list: "list"}
+_EPISODE = dict.fromkeys(("goal", "stop_reason", "template", "env", "error"), str) | {"seed": int, "steps": list}
 _STEP = dict.fromkeys(("screenshot", "error", "thought", "motivation", "reply", "ui_tree", "app"), str) | {
     "action_content": dict,
     "check_options": dict,
@@ -36,11 +36,12 @@ _STEP = dict.fromkeys(("screenshot", "error", "thought", "motivation", "reply", 
 class CheckedStep(NamedTuple):
     number: int
     row: dict[str, Any]
-    action: Action | None  # a swipe is the finger's path by now
+    action: Action | None  # in pixels by now, and a swipe is the finger's path
     image: Found | None
     boxes: tuple[Box, ...]
     train_box: Box | None
     eval_boxes: tuple[Box, ...]
+    pixels: dict[str, Any]  # the row, with its points and boxes in pixels
 
 
 @dataclass
@@ -51,6 +52,7 @@ class Line:
     row: dict[str, Any] = field(default_factory=dict)
     steps: list[CheckedStep] = field(default_factory=list)
     reward: float | None = None
+    threshold: float = 1.0
     problems: list[Problem] = field(default_factory=list)
 
     def note(self, kind: str, message: str, step: int | None = None) -> None:
@@ -62,7 +64,12 @@ class Line:
 
     @property
     def success(self) -> bool:
-        return self.reward is not None and self.reward > 0.5
+        return reaches(self.reward, self.threshold)
+
+    @property
+    def physical(self) -> bool:
+        """Recorded on someone's phone, so its copies are private too."""
+        return isinstance(details := self.row.get("details"), dict) and bool(details.get(PHYSICAL))
 
     @property
     def terminates(self) -> bool:
@@ -72,10 +79,14 @@ class Line:
 class Checker:
     """Checks one file. Without `images`, nothing that needs a screenshot is checked."""
 
-    def __init__(self, images: Images | None, swipes: Swipes = "finger") -> None:
-        self.images, self.swipes, self._converted = images, Converter(swipes), Converter("finger")
+    def __init__(self, images: Images | None, swipes: Swipes = "auto", coordinates: Coordinates = "auto") -> None:
+        self.images, self.grid, self.asked = images, Grid(coordinates), swipes
+        self.swipes, self._converted = Converter(swipes), Converter("finger")
 
     def scan(self, path: Path) -> Iterator[Line]:
+        self.swipes = Converter(settled(path, self.asked))
+        if self.images:
+            self.images.expect(path)
         for number, text in read_lines(path):
             line = Line(number)
             try:
@@ -90,9 +101,9 @@ class Checker:
         if not isinstance(row, dict):
             return line.note("field", "an episode is an object with 'goal' and 'steps'")
         line.row = row
+        if problem := version_problem(row):
+            return line.note("field", problem)
         fields = _typed(line, None, row, _EPISODE)
-        if (fields.get("format_version") or 1) > FORMAT_VERSION:
-            return line.note("field", f"format version {row['format_version']} needs a newer tapwise")
         stop = (fields.get("stop_reason") or "").lower()
         if stop and stop not in StopReason.__members__.values():
             line.note("field", f"'stop_reason' must be one of {', '.join(StopReason)}, not {stop!r:.60}")
@@ -100,19 +111,27 @@ class Checker:
             line.note("field", "'goal' is missing or blank")
         if fields.get("steps") is row.get("steps") and not row.get("steps") and stop not in _STEPLESS:
             line.note("field", "'steps' is missing or empty")
-        if row.get("swipes") == "finger" and self.swipes.setting != "finger":
+        if row.get("swipes") == "finger" and self.asked not in ("auto", "finger"):
             line.note("swipes-converted", f"its swipes are finger paths already, so {self.swipes.setting} is ignored")
         for number, step in enumerate(fields.get("steps") or (), 1):
             if checked := self.step(line, number, step):
                 line.steps.append(checked)
-        _outcome(line, fields.get("is_successful"))
+        try:
+            line.reward, line.threshold = outcome(row, stop, line.steps[-1].action if line.steps else None)
+        except ValueError as error:
+            line.note("field", str(error))
 
-    def step(self, line: Line, number: int, row: Any) -> CheckedStep | None:
+    def step(self, line: Line, number: int, row: Any, size: tuple[int, int] | None = None) -> CheckedStep | None:
+        """`size` is the screen's, where there is no screenshot to measure."""
         if not isinstance(row, dict):
             line.note("field", "a step is an object with 'screenshot' and 'action_content'", number)
             return None
         fields = _typed(line, number, row, _STEP)
-        content, options = fields.get("action_content"), fields.get("check_options") or {}
+        image = self._image(line, number, fields.get("screenshot"))
+        size = image.screenshot.size if image else size
+        gridded = self.grid.side and line.row.get("coordinates") != "pixels"
+        pixels = self.grid.scaled(fields, size := size or _UNSEEN) if gridded else fields
+        content, options = pixels.get("action_content"), pixels.get("check_options") or {}
         if row.get("screenshot") in (None, ""):
             line.note("field", "'screenshot' is missing", number)
         if row.get("action_content") is None and not fields.get("error"):
@@ -124,12 +143,29 @@ class Checker:
             except ValueError as error:
                 line.note("field", str(error), number)
         _labels(line, number, row)
-        image = self._image(line, number, fields.get("screenshot"))
-        step = CheckedStep(number, row, action, image, *_all_boxes(line, number, row, content or {}, options))
+        step = CheckedStep(
+            number, row, action, image, *_all_boxes(line, number, pixels, content or {}, options), pixels
+        )
         if step.boxes or (action and action.coordinate):
-            for kind, message in misplaced(action, step.boxes, image.screenshot.size if image else None):
-                line.note(kind, message, number)
+            for kind, message in misplaced(action, step.boxes, size):
+                line.note(kind, message + (f", once scaled from {self.grid.setting}" if gridded else ""), number)
+        if action and action.coordinate and line.row.get("coordinates") != "pixels":
+            self._scale(line, step, action, size)
         return step
+
+    def _scale(self, line: Line, step: CheckedStep, action: Action, size: tuple[int, int] | None) -> None:
+        """Looks for signs that the file is not on the scale that it is read on."""
+        if not self.grid.side:
+            if not line.row.keys() >= _RECORDED:
+                self.grid.see(action.points, size)
+            return
+        content = step.row["action_content"]
+        self.grid.see(Action.from_json(content).points, size)
+        if step.boxes and not action.coordinate2 and not any(holds(box, action.points[0]) for box in step.boxes):
+            options = step.row["check_options"] if step.pixels.get("check_options") else {}
+            stored = _all_boxes(Line(0), 0, step.row, content, options)
+            if any(holds(box, action.points[0]) for box in stored[0]):
+                line.note("coordinate", f"its boxes are in pixels, and its point on {self.grid.setting}", step.number)
 
     def _action(self, line: Line, number: int, content: dict[str, Any], options: dict[str, Any]) -> Action | None:
         try:
@@ -141,8 +177,8 @@ class Checker:
             line.note("other-check-options", f"check_options has {other!r:.60} for a {action.name}", number)
         if action.name != "swipe":
             return action
-        label = options.get("direction") or content.get("direction")
-        if label is not None and (label := word(label)) not in OPPOSITE:
+        label = label_of(content, options)
+        if label is not None and label not in OPPOSITE:
             line.note("label", f"'direction' must be one of {', '.join(OPPOSITE)}, not {label!r:.60}", number)
             label = None
         again = line.row.get("swipes") == "finger" and self.swipes.setting != "finger"
@@ -174,16 +210,6 @@ def _typed(line: Line, step: int | None, row: dict[str, Any], kinds: dict[str, A
             line.note("field", f"{key!r} must be a JSON {_NAMES[kinds[key]]}, not {value!r:.60}", step)
             fields = fields | {key: None}
     return fields
-
-
-def _outcome(line: Line, successful: bool | None) -> None:
-    reward = line.row.get("reward", float(successful is not False))
-    if reward is not None and not is_number(reward):
-        return line.note("field", f"'reward' must be a number, not {reward!r:.60}")
-    line.reward = reward
-    if successful is not None and successful != line.success:
-        both = f"'is_successful' is {json.dumps(successful)} but 'reward' is {json.dumps(reward)}"
-        line.note("field", f"{both}; mend or remove one")
 
 
 def _labels(line: Line, number: int, row: dict[str, Any]) -> None:

@@ -12,14 +12,16 @@ from typing import Any
 from tapwise.core import ConfigError, DataError
 from tapwise.core.actions import POINTS
 from tapwise.core.files import write_json
-from tapwise.data.checks import CheckedStep, Checker
+from tapwise.core.privacy import make_private
+from tapwise.core.records import FORMAT_VERSION
+from tapwise.data.checks import CheckedStep
+from tapwise.data.grids import Coordinates
 from tapwise.data.images import Images, relative, relocated
 from tapwise.data.lines import create, episode_file, whole_or_nothing, write_line
-from tapwise.data.reading import Refusals, readable_lines
+from tapwise.data.reading import Refusals, checker_to_scale, readable_lines
 from tapwise.data.splits import read_splits
-from tapwise.data.swipes import Swipes
+from tapwise.data.swipes import Swipes, settled
 from tapwise.data.terminating import terminated
-from tapwise.data.writing import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -44,30 +46,37 @@ def convert_episodes(
     out: Path,
     image_root: Path | None = None,
     check_images: bool = True,
-    swipes: Swipes = "finger",
+    swipes: Swipes = "auto",
     terminate: bool = False,
     skip_bad: bool = False,
+    coordinates: Coordinates = "auto",
 ) -> dict[str, Any]:
-    """Copy an episode file to `out/episodes.jsonl` with swipes as finger paths. Screenshots stay where they are."""
+    """Copy an episode file to `out/episodes.jsonl` in pixels and finger paths. Screenshots stay where they are."""
     path = episode_file(path)
-    checker = Checker(Images(path.parent, image_root) if check_images else None, swipes)
+    checker = checker_to_scale(Images(path.parent, image_root) if check_images else None, swipes, coordinates)
     summary: dict[str, Any] = {"episodes": 0, "steps": 0, "files": ["episodes.jsonl"], "skipped": []}
-    summary["settings"] = {"source": str(path), "swipes": swipes, "terminate": terminate}
-    lines = readable_lines(path, checker, summary["skipped"] if skip_bad else None)
+    summary["settings"] = {"source": str(path), "coordinates": coordinates, "terminate": terminate}
+    turns = settled(path, swipes) != "finger"  # then its lines are marked, and their swipes never checked again
+    lines = readable_lines(path, checker, summary["skipped"] if skip_bad else None, "turn" if turns else "read")
     with output_folder(out, summary, path) as folder, create(folder / "episodes.jsonl") as file:
         for line in terminated(path, lines, checker) if terminate else lines:
+            if line.physical:
+                make_private(folder)
             for step in line.steps:
                 _rewrite(step, path.parent, out)
-            # The mark keeps a second conversion, or a reader's setting, from reversing the swipes again.
-            mark = {} if swipes == "finger" else {"swipes": "finger"}
+            # The marks keep a second conversion, or a reader's settings, from reversing or scaling again.
+            mark = {"swipes": "finger"} if turns or swipes != "auto" else {}
+            mark |= {} if coordinates == "auto" else {"coordinates": "pixels"}
             write_line(file, line.row | {"format_version": FORMAT_VERSION} | mark)
             summary["episodes"] += 1
             summary["steps"] += len(line.steps)
+        summary["settings"]["swipes"] = checker.swipes.setting
     return summary
 
 
 def _rewrite(step: CheckedStep, folder: Path, out: Path) -> None:
     row, name = step.row, step.row["screenshot"]
+    row |= step.pixels
     if step.image is None:
         row["screenshot"] = relocated(name, folder, out)
     elif not (Path(name).is_absolute() and step.image.path == Path(name)):

@@ -7,6 +7,7 @@ from typing import Any
 
 from tapwise.core.actions import direction
 from tapwise.data.checks import Checker
+from tapwise.data.grids import Coordinates
 from tapwise.data.images import Images
 from tapwise.data.lines import episode_file
 from tapwise.data.reading import readable_lines
@@ -17,12 +18,13 @@ def stats(
     path: Path,
     image_root: Path | None = None,
     check_images: bool = False,
-    swipes: Swipes = "finger",
+    swipes: Swipes = "auto",
     skipped: list[str] | None = None,
+    coordinates: Coordinates = "auto",
 ) -> dict[str, Any]:
     """Counts for a JSONL file or an output folder. Screen sizes are counted with `check_images` or an `image_root`."""
     path = episode_file(path)
-    checker = Checker(Images(path.parent, image_root) if check_images or image_root else None, swipes)
+    checker = Checker(Images(path.parent, image_root) if check_images or image_root else None, swipes, coordinates)
     lengths, goals, successful, terminated = [], set(), 0, 0
     tables: dict[str, Counter[str]] = {
         name: Counter() for name in ("actions", "finger_moves", "steps_with", "stop_reasons", "screens")

@@ -30,7 +30,7 @@ def misplaced(action: Action | None, boxes: tuple[Box, ...], size: tuple[int, in
     name = "the {}x{} screenshot".format(*size) if size else "the screen"
     for x, y in points:
         if 0 < x < 1 and 0 < y < 1:
-            yield "coordinate", f"({x}, {y}) looks like fractions of the screen; points are in pixels"
+            yield "coordinate", f"({x}, {y}) looks like fractions of the screen; if it is, set coordinates to 0-1"
         elif (not holds(screen, (x, y))) if screen else min(x, y) < 0:
             yield "coordinate", f"({x}, {y}) is off {name}"
     for box in boxes:

@@ -62,7 +62,7 @@ def write_line(file: TextIO, row: Any) -> None:
 
 @contextmanager
 def whole_or_nothing(path: Path, *inputs: Path) -> Iterator[Path]:
-    """Yields a name to write a file or folder under. Replaces no input and no folder that holds anything."""
+    """Yields a name to write a file or folder under. Replaces a file, but no input and no folder in use."""
     path = path.resolve()
     for source in inputs:
         if source.resolve().is_relative_to(path):

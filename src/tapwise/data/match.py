@@ -1,6 +1,7 @@
 """Whether a predicted action does what a recorded one did."""
 
 import re
+import unicodedata
 from collections import Counter
 from typing import Literal, get_args
 
@@ -11,7 +12,8 @@ from tapwise.core.uitree import read_nodes
 from tapwise.data import released
 from tapwise.data.geometry import NEAR, area, distance, holds
 
-Rule = Literal["strict", "ui-s1-eval", "ui-s1-train"]
+Rule = Literal["strict", "ui-s1-eval", "ui-s1-train", "word-f1"]
+RELEASED = ("ui-s1-eval", "ui-s1-train")
 
 # Thai, kana and Han are written without spaces, so each of their characters counts as a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
@@ -25,13 +27,13 @@ def judge(predicted: Action | None, step: Step, rule: Rule = "strict") -> Verdic
     truth = step.reply.action
     if predicted is None or truth is None:
         return Verdict(False, False)
-    if rule == "strict":
-        return Verdict(predicted.name == truth.name, match_score(predicted, step) > 0)
+    if rule not in RELEASED:
+        return Verdict(predicted.name == truth.name, match_score(predicted, step, rule == "word-f1") > 0)
     matcher = released.evaluation if rule == "ui-s1-eval" else released.training
     return matcher(predicted, truth, step)
 
 
-def match_score(predicted: Action, step: Step) -> float:
+def match_score(predicted: Action, step: Step, word_f1: bool = False) -> float:
     """The strict rule: 0 for a mismatch; for a match, up to 1 the closer it is to the recorded action."""
     truth = step.reply.action
     if truth is None or predicted.name != truth.name:
@@ -43,7 +45,9 @@ def match_score(predicted: Action, step: Step) -> float:
         box = target(step, truth.coordinate)
         return 1 / (1 + apart) if (holds(box, predicted.coordinate) if box else apart <= NEAR) else 0.0
     if truth.text is not None and predicted.text is not None:
-        score = 1.0 if predicted.text == truth.text else _word_f1(predicted.text, truth.text)
+        if plain(predicted.text) == plain(truth.text):
+            return 1.0
+        score = _word_f1(predicted.text, truth.text) if word_f1 else 0.0
         return score if score > 0.5 else 0.0
     return float((predicted.button, predicted.status) == (truth.button, truth.status))
 
@@ -55,6 +59,12 @@ def target(step: Step, point: Point) -> Box | None:
     return min((b for b in boxes if holds(b, point) and area(b) <= width * height / 2), key=area, default=None)
 
 
+def plain(text: str) -> str:
+    """Without differences of Unicode form, case and spacing. Powers and fractions stay, so 10² is not 102."""
+    letters = (c if unicodedata.category(c) == "No" else unicodedata.normalize("NFKD", c) for c in text)
+    return " ".join(unicodedata.normalize("NFC", unicodedata.normalize("NFD", "".join(letters)).casefold()).split())
+
+
 def _word_f1(one: str, other: str) -> float:
-    a, b = (Counter(_WORD.findall(text.casefold())) for text in (one, other))
+    a, b = (Counter(_WORD.findall(plain(text))) for text in (one, other))
     return 2 * (a & b).total() / max(1, a.total() + b.total())

@@ -13,8 +13,9 @@ UNREADABLE = {
 }
 ERRORS = UNREADABLE | {
     "coordinate": "points that are not in the screenshot's pixels",
+    "coordinate-setting": "points that seem to be stored another way than --coordinates says",
     "box-place": "boxes that are not in the screenshot's pixels",
-    "label": "labels that cannot be understood, which readers ignore",
+    "label": "labels that cannot be understood",
     "check-options-required": "steps without check_options",
     "empty": "nothing to read",
 }

@@ -1,19 +1,24 @@
 """Reads episode files: ours and UI-S1's."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
-from tapwise.core import Action, DataError, Episode, Observation, Reply, Screenshot, Step, StopReason, Task
+from tapwise.core import Action, ConfigError, DataError, Episode, Observation, Reply, Screenshot, Step, StopReason, Task
 from tapwise.core.actions import OPPOSITE
 from tapwise.core.types import Labels
 from tapwise.data.checks import ANNOTATIONS, CheckedStep, Checker, Line, word
+from tapwise.data.grids import Coordinates
 from tapwise.data.images import Images
 from tapwise.data.lines import episode_file
 from tapwise.data.problems import Problem
 from tapwise.data.swipes import SwipeLabels, Swipes
 
 log = logging.getLogger(__name__)
+
+# What lines are read for. `turn` converts their swipes, and `learn-failed` learns from failed episodes too.
+Use = Literal["read", "turn", "learn", "learn-failed", "score"]
 
 _SHOWN = 20  # lines in one message
 _LOGGED = ("label", "swipes-converted")  # these change what is read, unseen
@@ -23,31 +28,47 @@ def read_episodes(
     path: Path,
     image_root: Path | None = None,
     check_images: bool = True,
-    swipes: Swipes = "finger",
+    swipes: Swipes = "auto",
     skipped: list[str] | None = None,
+    coordinates: Coordinates = "auto",
 ) -> list[Episode]:
     """All episodes of a JSONL file, or of an output folder. One DataError lists the lines that have problems.
 
-    A screenshot's path is relative to the file. Under `image_root`, the longest tail of it that exists is taken.
-    `swipes` says how the file stores swipes. Given a `skipped` list, bad lines are left out and described there.
+    A screenshot's path is relative to the file, or is looked for under `image_root`. `swipes` and `coordinates` say
+    how the file stores those. Given a `skipped` list, bad lines are left out and described there.
     """
     path = episode_file(path)
-    checker = Checker(Images(path.parent, image_root) if check_images else None, swipes)
+    checker = checker_to_scale(Images(path.parent, image_root) if check_images else None, swipes, coordinates)
     return [to_episode(path, line) for line in readable_lines(path, checker, skipped)]
 
 
+def checker_to_scale(images: Images | None, swipes: Swipes, coordinates: Coordinates) -> Checker:
+    """For those who go on to use the points."""
+    checker = Checker(images, swipes, coordinates)
+    if checker.grid.side and not images:
+        raise ConfigError(f"coordinates on {coordinates} become pixels by each screenshot's size, so images are needed")
+    return checker
+
+
 def read_to_use(
-    path: Path, image_root: Path | None, swipes: Swipes, skipped: list[str] | None, failed_too: bool = False
+    path: Path, image_root: Path | None, swipes: Swipes, coordinates: Coordinates, skipped: list[str] | None, use: Use
 ) -> list[Episode]:
-    """For episodes to learn from or score on. Their images must be whole, and their points on the images' scale."""
+    """For episodes to learn from or score on. Their images must be whole, and nothing that is used may be in doubt."""
     path = episode_file(path)
-    checker = Checker(Images(path.parent, image_root, whole=True), swipes)
+    checker = Checker(Images(path.parent, image_root, whole=True), swipes, coordinates)
+    return [to_episode(path, line) for line in readable_lines(path, checker, skipped, use)]
 
-    def faults(line: Line) -> list[Problem]:
-        used = line.success or (failed_too and line.reward is not None)
-        return line.unreadable or [problem for problem in line.problems if used and problem.kind == "coordinate"]
 
-    return [to_episode(path, line) for line in readable_lines(path, checker, skipped, faults)]
+def doubts(line: Line, checker: Checker, use: Use) -> list[Problem]:
+    """What can be read, but would teach or score the wrong thing."""
+    if use == "read" or not (line.success or (use == "learn-failed" and line.reward is not None)):
+        return []
+    kinds = ["coordinate", *(("label", "box-place") if use == "score" else ())]
+    found = [p for p in line.problems if use != "turn" and (p.kind in kinds or p.message.startswith("'annotation'"))]
+    if checker.asked == "auto" and line.row.get("swipes") != "finger":
+        advice = "; mend one, or set swipes to how the file stores them"
+        found += [p._replace(message=p.message + advice) for p in line.problems if p.kind == "swipe-direction"]
+    return found
 
 
 class Refusals:
@@ -65,34 +86,39 @@ class Refusals:
         if self.fatal <= _SHOWN:
             self._shown.append(f"{place}: {reason}")
 
-    def settle(self) -> None:
-        if self.fatal:
+    def settle(self, *of_file: str) -> None:
+        """Faults of the whole file cannot be skipped."""
+        if self.fatal or of_file:
             more = [f"and {self.fatal - _SHOWN} more"] if self.fatal > _SHOWN else []
-            raise DataError("\n".join(self._shown + more))
+            raise DataError("\n".join([*of_file, *self._shown, *more]))
 
 
-def readable_lines(
-    path: Path,
-    checker: Checker,
-    skipped: list[str] | None = None,
-    faults: Callable[[Line], list[Problem]] = lambda line: line.unreadable,
-) -> Iterator[Line]:
+def readable_lines(path: Path, checker: Checker, skipped: list[str] | None = None, use: Use = "read") -> Iterator[Line]:
     """Streams the good lines. Without `skipped`, it yields none after a bad one and raises at the end."""
     refusals, logged = Refusals(skipped), dict[str, Problem]()
     for line in checker.scan(path):
-        if problems := faults(line):
+        if problems := line.unreadable or doubts(line, checker, use):
             reason = problems[0].reason + (f" (and {len(problems) - 1} more)" if problems[1:] else "")
             refusals.add(f"{path}:{line.number}", reason, None if skipped is None else line.row.get("episode_id"))
         elif not refusals.fatal:
             logged = {problem.kind: problem for problem in line.problems if problem.kind in _LOGGED} | logged
             yield line
-    refusals.settle()
+    refusals.settle(*doubts_of_file(path, checker, use))
     for problem in logged.values():
         log.warning("%s:%s: %s; `tapwise data validate` lists all such lines", path, problem.line, problem.reason)
-    warn_of_swipes(path, checker)
+    tell_of_swipes(path, checker)
 
 
-def warn_of_swipes(path: Path, checker: Checker) -> None:
+def doubts_of_file(path: Path, checker: Checker, use: Use) -> list[str]:
+    found = [checker.grid.doubt()]
+    if use != "read" and checker.asked == "auto" and (backwards := checker.swipes.suspicion()):
+        found.append(f"{backwards}, or to {checker.swipes.setting} if they are right")
+    return [f"{path}: {doubt}" for doubt in found if doubt]
+
+
+def tell_of_swipes(path: Path, checker: Checker) -> None:
+    if checker.asked == "auto" and checker.swipes.setting != "finger":
+        log.info("%s: following its direction labels, swipes are read as %s", path, checker.swipes.setting)
     if advice := checker.swipes.advice():
         log.warning("%s: %s", path, advice)
 
@@ -110,6 +136,8 @@ def to_episode(path: Path, line: Line) -> Episode:
         row.get("error"),
         f"{path}:{line.number}",
         row["details"] if isinstance(row.get("details"), dict) else {},
+        line.threshold,
+        "" if row.get("episode_id") is None else str(row["episode_id"]),
     )
 
 
@@ -133,7 +161,7 @@ def _labels(step: CheckedStep) -> Labels:
         step.eval_boxes,
     )
     if step.action and step.action.name == "swipe":
-        content = step.row["action_content"]
+        content = step.pixels["action_content"]
         stored, label = Action.from_json(content), word(content.get("direction"))
         if stored != step.action or label in OPPOSITE:
             named = label if label in OPPOSITE else None

@@ -1,21 +1,24 @@
 """Inside tapwise a swipe is the finger's path. Files that store it backwards are converted here, once."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, get_args
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 from tapwise.core import Action, ConfigError
 from tapwise.core.actions import OPPOSITE, Point, direction
 from tapwise.core.types import Labels
+from tapwise.data.lines import parse, read_lines
 
-# How a file stores its swipes.
-Swipes = Literal["finger", "reversed", "reversed-vertical", "reversed-horizontal"]
+# How a file stores its swipes. `auto` goes by their direction labels.
+Swipes = Literal["auto", "finger", "reversed", "reversed-vertical", "reversed-horizontal"]
 
 _BACKWARDS: dict[Swipes, tuple[str, ...]] = {
     "finger": (),
-    "reversed": tuple(OPPOSITE),
     "reversed-vertical": ("up", "down"),
     "reversed-horizontal": ("left", "right"),
+    "reversed": tuple(OPPOSITE),  # last, so that an axis without labels is left as it is
 }
 _ENOUGH = 10  # unlabelled vertical swipes, before their direction says anything
 
@@ -32,7 +35,7 @@ class Converter:
     """Turns one file's swipes into finger paths, and counts the signs that the setting is wrong."""
 
     def __init__(self, setting: Swipes) -> None:
-        if setting not in _BACKWARDS:
+        if setting not in get_args(Swipes):
             raise ConfigError(f"swipes must be one of {', '.join(get_args(Swipes))}, not {setting!r}")
         self.setting = setting
         self._fits: Counter[Swipes] = Counter()  # labelled swipes that each setting reads rightly
@@ -60,9 +63,13 @@ class Converter:
             return f"{conflicts} of {self._labelled} labelled swipes conflict with their `direction`; " + (
                 f"all agree with swipes set to {fitting[0]}" if fitting else "no swipes setting fits them all"
             )
+        return self.suspicion()
+
+    def suspicion(self) -> str | None:
+        """That the swipes without a label are backwards."""
         down, vertical = self._unlabelled["down"], self._unlabelled["down"] + self._unlabelled["up"]
         if vertical >= _ENOUGH and down >= 0.9 * vertical:
-            other = "finger" if "up" in _BACKWARDS[self.setting] else "reversed-vertical"
+            other = "finger" if _finger("up", self.setting) == "down" else "reversed-vertical"
             return (
                 f"in {down} of {vertical} unlabelled vertical swipes the finger moves down, towards the top of a "
                 f"page, and people mostly scroll the other way; this file may need swipes set to {other}"
@@ -71,4 +78,36 @@ class Converter:
 
 
 def _finger(stored: str, setting: Swipes) -> str:
-    return OPPOSITE[stored] if stored in _BACKWARDS[setting] else stored
+    return OPPOSITE[stored] if stored in _BACKWARDS.get(setting, ()) else stored
+
+
+def settled(path: Path, setting: Swipes) -> Swipes:
+    """For `auto`, the setting under which most of the file's labelled swipes agree with their labels."""
+    if setting != "auto" or not path.is_file():  # a pipe can be read only once
+        return "finger" if setting == "auto" else setting
+    seen, scrolls = Counter[tuple[str, str]](), False
+    for _, text in read_lines(path):
+        for step in _unconverted(text) if '"direction"' in text else ():
+            with suppress(ValueError, LookupError, TypeError, AttributeError):  # the checks report what is malformed
+                content = step.get("action_content") or step["truth"]
+                if (label := label_of(content, step.get("check_options") or {})) in OPPOSITE:
+                    stored = direction(*Action.from_json(content).points)
+                    seen[stored, OPPOSITE[label]] += 1
+                    # An action's own `direction` may as well name the finger's way, until a path opposes one.
+                    scrolls |= "direction" not in content or stored == OPPOSITE[label]
+    fits = {one: sum(n for (way, wanted), n in seen.items() if _finger(way, one) == wanted) for one in _BACKWARDS}
+    return max(fits, key=fits.__getitem__) if scrolls else "finger"
+
+
+def _unconverted(text: str) -> list[Any]:
+    """The steps of a line. In a file of predictions, the line is the step."""
+    try:
+        row = parse(text)
+        return [] if row.get("swipes") == "finger" else list(row.get("steps", [row]))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return []
+
+
+def label_of(content: dict[str, Any], options: dict[str, Any]) -> Any:
+    label = options.get("direction") or content.get("direction")
+    return None if label is None else str(label).strip().lower()

@@ -20,28 +20,28 @@ def terminate_step(screenshot: str) -> dict[str, Any]:
 
 
 def terminated(path: Path, lines: Iterable[Line], checker: Checker) -> Iterator[Line]:
-    """Successful episodes end on the screen after their last action, or on their last screen if there is none."""
-    repeated = 0
+    """Successful episodes end on the screen after their last action. No other will do: there the task is not done."""
+    left = 0
     for line in lines:
         if line.success and line.steps and not line.terminates:
-            last = line.steps[-1].row["screenshot"]
-            for name in [*_following(last, len(line.steps)), last]:
-                trial = Line(line.number)
-                if (step := checker.step(trial, len(line.steps) + 1, terminate_step(name))) and not trial.unreadable:
-                    line.steps.append(step)
-                    line.row["steps"].append(step.row)
-                    repeated += name == last
-                    break
+            name, trial = _following(line.steps[-1].row["screenshot"], len(line.steps)), Line(line.number)
+            step = checker.step(trial, len(line.steps) + 1, terminate_step(name))
+            if step and not trial.unreadable:
+                line.steps.append(step)
+                line.row["steps"].append(step.row)
+            else:
+                left += 1
         yield line
-    if repeated:
+    if left:
         log.warning(
-            "%s: %d episodes have no screenshot after their last action, so terminate is shown the one before it",
+            "%s: %d episodes have no screenshot after their last action (ID_N.png for N actions), so they get no "
+            "terminate",
             path,
-            repeated,
+            left,
         )
 
 
-def _following(name: str, steps: int) -> list[str]:
-    """AndroidControl's screenshots are ID_0.png to ID_N.png, for N actions."""
+def _following(name: str, steps: int) -> str:
+    """AndroidControl's screenshots are ID_0.png to ID_N.png, for N actions. Empty for other names."""
     match = _NUMBERED.fullmatch(name)
-    return [f"{match[1]}{steps:0{len(match[2])}}{match[3]}"] if match and int(match[2]) == steps - 1 else []
+    return f"{match[1]}{steps:0{len(match[2])}}{match[3]}" if match and int(match[2]) == steps - 1 else ""

@@ -1,5 +1,6 @@
 """Finds every problem of an episode file in one pass."""
 
+import filecmp
 import json
 import tempfile
 import weakref
@@ -11,6 +12,7 @@ from typing import Any
 
 from tapwise.core import ConfigError
 from tapwise.data.checks import Checker, Line
+from tapwise.data.grids import Coordinates
 from tapwise.data.images import Images, relocated
 from tapwise.data.lines import create, episode_file, whole_or_nothing, write_line
 from tapwise.data.problems import ERRORS, WARNINGS, Problem
@@ -24,6 +26,7 @@ class Report:
 
     def __init__(self) -> None:
         self.episodes = self.steps = 0
+        self.swipes: Swipes = "finger"  # the setting that was followed
         self._counts: Counter[str] = Counter()
         self._latest: dict[str, list[Problem]] = defaultdict(list)
         self._batches: dict[str, list[int]] = defaultdict(list)  # where the earlier ones are in the spool
@@ -67,29 +70,37 @@ def validate(
     path: Path,
     image_root: Path | None = None,
     check_images: bool = True,
-    swipes: Swipes = "finger",
+    swipes: Swipes = "auto",
     require_check_options: bool = False,
     write_normalized: Path | None = None,
+    coordinates: Coordinates = "auto",
 ) -> Report:
     """Check a JSONL file or an output folder. Raises DataError only if it cannot be read as lines of text.
 
-    If there are no errors, `write_normalized` gets a copy in which every action has `check_options`.
+    If there are no errors, `write_normalized` gets a copy in which every action has `check_options`. A file that
+    holds anything else is never replaced.
     """
     path, report = episode_file(path), Report()
     if write_normalized and write_normalized.exists() and not write_normalized.is_file():
         raise ConfigError(f"{write_normalized} is not a plain file; name one for the normalized copy")
-    checker = Checker(Images(path.parent, image_root, whole=True) if check_images else None, swipes)
+    checker = Checker(Images(path.parent, image_root, whole=True) if check_images else None, swipes, coordinates)
     lines = _reported(path, checker, require_check_options, report)
     if write_normalized is None:
         for _ in lines:
             pass
         return report
-    with suppress(_RejectedError), whole_or_nothing(write_normalized, path) as partial, create(partial) as copy:
-        for line in lines:
-            if not report.errors:
-                write_line(copy, _normalized(line, path.parent, write_normalized.parent))
+    with suppress(_RejectedError), whole_or_nothing(write_normalized, path) as partial:
+        with create(partial) as copy:
+            for line in lines:
+                if line.physical:
+                    partial.chmod(0o600)
+                if not report.errors:
+                    write_line(copy, _normalized(line, path.parent, write_normalized.parent))
         if report.errors:
             raise _RejectedError
+        held = write_normalized.exists() and write_normalized.stat().st_size
+        if held and not filecmp.cmp(partial, write_normalized, shallow=False):
+            raise ConfigError(f"{write_normalized} exists, and is not this copy; remove it or choose another name")
     return report
 
 
@@ -105,8 +116,11 @@ def _reported(path: Path, checker: Checker, require_check_options: bool, report:
         for problem in line.problems:
             report._add(problem)
         yield line
+    report.swipes = checker.swipes.setting
     if not report.episodes:
         report._add(Problem("empty", None, None, "the file holds no episodes"))
+    if doubt := checker.grid.doubt():
+        report._add(Problem("coordinate-setting", None, None, doubt))
     if advice := checker.swipes.advice():
         report._add(Problem("swipe-setting", None, None, advice))
 

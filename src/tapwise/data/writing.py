@@ -8,9 +8,9 @@ from typing import Any
 
 from tapwise.core import Episode, Reply, Screenshot, Step
 from tapwise.core.files import appending, atomic
+from tapwise.core.records import FORMAT_VERSION
 from tapwise.core.types import checksum
 
-FORMAT_VERSION = 1
 SCREENSHOTS = "screenshots"
 _PNG_END = b"IEND\xaeB`\x82"
 
@@ -33,6 +33,12 @@ def store_screenshot(folder: Path, screenshot: Screenshot) -> str:
         with atomic(path, durable=False) as partial:
             partial.write_bytes(screenshot.png())
     return name
+
+
+def shows(row: Mapping[str, Any], episode: Episode) -> bool:
+    """Whether a line that tapwise wrote has this episode's screenshots, as far as both go."""
+    pairs = zip(row["steps"], episode.steps, strict=False)
+    return all(Path(stored["screenshot"]).stem == step.observation.screenshot.digest for stored, step in pairs)
 
 
 def append_episodes(

@@ -3,25 +3,31 @@
 import asyncio
 import hashlib
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
-from tapwise.core import DataError, Episode, ServerError
+from tapwise.core import Action, ConfigError, DataError, Episode, ServerError
+from tapwise.core.privacy import PHYSICAL
 from tapwise.core.progress import progress_bar
+from tapwise.core.records import FORMAT_VERSION
 from tapwise.core.seeds import derive_seed
 from tapwise.core.settings import Settings
+from tapwise.data.grids import Coordinates
 from tapwise.data.lines import episode_file
-from tapwise.data.match import Rule, judge
+from tapwise.data.match import RELEASED, Rule, judge
 from tapwise.data.reading import read_to_use
-from tapwise.data.swipes import Swipes
+from tapwise.data.swipes import Swipes, settled
+from tapwise.data.writing import shows
 from tapwise.dialects import Dialect
-from tapwise.evaluation.folder import SUMMARY, Results
+from tapwise.evaluation.folder import EPISODES, SUMMARY, Results
 from tapwise.evaluation.scores import versions
-from tapwise.evaluation.sop_scores import Replayed, sop_scores, step_scores
+from tapwise.evaluation.sop_scores import Replayed, none_fitted, sop_scores, step_scores
 from tapwise.policies import load_policy
 from tapwise.policies.base import Policy
 from tapwise.policies.settings import PolicyOptions
@@ -38,20 +44,26 @@ class SopSettings(Settings):
     rule: Rule = "strict"
     mode: Mode = "sop"  # or `step`: every step is asked, with the expert's history
     instructions: Instructions = "high"  # or `low`: each step's own instruction is shown too
-    swipes: Swipes = "finger"
+    swipes: Swipes = "auto"
+    coordinates: Coordinates = "auto"
     skip_unreadable: bool = False
     temperature: float = Field(default=0.0, ge=0)
     max_workers: int = Field(default=4, ge=1, le=10_000)
 
 
-def scorable(episodes: Sequence[Episode], skipped: list[str]) -> list[Episode]:
-    """Only an episode that succeeded says what the right actions are. The others are described in `skipped`."""
+def scorable(episodes: Sequence[Episode], skipped: list[str], as_released: bool = False) -> list[Episode]:
+    """Only an episode that succeeded says what the right actions are. The others are described in `skipped`.
+
+    Nor does one with a harmful step, though UI-S1's released code scores it.
+    """
     kept = []
     for episode in map(replayable, episodes):
-        if episode.success and episode.steps:
-            kept.append(episode)
-        else:
+        if not (episode.success and episode.steps):
             skipped.append(f"{episode.source}: it did not succeed, so its actions are no answer key")
+        elif not as_released and any(step.labels.annotation == "HARMFUL" for step in episode.steps):
+            skipped.append(f"{episode.source}: it has a HARMFUL step, so its actions are no answer key")
+        else:
+            kept.append(episode)
     return kept
 
 
@@ -109,18 +121,30 @@ def sop(
     """
     plan, path, out = SopSettings.parse(settings, "sop"), episode_file(Path(jsonl_file)), Path(output_dir)
     chosen = PolicyOptions.parse({"concurrency": plan.max_workers} | (options or {}), "policy")
+    if plan.rule in RELEASED and plan.swipes == "auto":  # the released code consults no label
+        plan = plan.model_copy(update={"swipes": "finger"})
     recorded, skipped = _read(path, Path(image_root) if image_root else None, plan)
-    folder = Results(out, lambda row: Replayed.read(recorded[row["index"]], row))
+
+    def digest(row: dict[str, Any]) -> Replayed:
+        if not shows(row, episode := recorded[row["index"]]):
+            raise ConfigError(f"{out} holds scores on other screenshots than those of {episode.source}; choose another")
+        return Replayed.read(episode, row)
+
+    folder = Results(out, digest, lambda row: _stands(row, recorded[row["index"]], plan.rule))
     with folder.locked():
         agent = load_policy(policy, plan.temperature, options=chosen)
-        record = {"format_version": 1, **plan.model_dump(exclude={"max_workers"}), "policy": agent.describe()}
-        folder.begin(record := record | {"data": _fingerprint(path, recorded)})
+        record = {"format_version": FORMAT_VERSION, **plan.model_dump(exclude={"max_workers"})}
+        record |= {"swipes": settled(path, plan.swipes), "coordinates": plan.coordinates.replace("auto", "pixels")}
+        record |= {"policy": agent.describe(), "data": _fingerprint(path, recorded, record["coordinates"])}
+        folder.begin(record)
         record["unmatchable_steps"] = warn_of_obstacles(recorded, plan.rule, getattr(agent, "dialect", None))
         lost: list[str] = []
 
         def keep(index: int, episode: Episode) -> None:
             lost.extend([f"{episode.source}: {episode.error}"] if episode.reward is None else [])
             result = Replayed.judged(recorded[index], episode)
+            if recorded[index].details.get(PHYSICAL):
+                episode = replace(episode, details={**episode.details, PHYSICAL: True})
             folder.add(index, episode, source=episode.source, num_steps=len(result.steps), final_step_id=result.matched)
 
         if folder.scored:
@@ -130,6 +154,8 @@ def sop(
         except ServerError:
             log.warning("stopping early: the server keeps failing")
         done = [folder.results[index] for index in sorted(folder.scored)]
+        if done and none_fitted(done):  # nothing is lost, and the folder is free for other settings
+            os.truncate(out / EPISODES, 0)
         if done:
             record |= (sop_scores if plan.mode == "sop" else step_scores)(done)
             record |= {"server_errors": len(recorded) - len(done), "skipped": skipped, "file": str(path)}
@@ -145,8 +171,10 @@ def sop(
 
 def _read(path: Path, image_root: Path | None, plan: SopSettings) -> tuple[list[Episode], list[str]]:
     skipped: list[str] = []
-    episodes = read_to_use(path, image_root, plan.swipes, skipped if plan.skip_unreadable else None)
-    recorded = scorable(episodes, skipped)
+    episodes = read_to_use(
+        path, image_root, plan.swipes, plan.coordinates, skipped if plan.skip_unreadable else None, "score"
+    )
+    recorded = scorable(episodes, skipped, plan.rule in RELEASED)
     if not recorded:
         raise DataError("\n".join([f"{path} holds no successful episode to score", *skipped[:20]]))
     if skipped:
@@ -160,9 +188,21 @@ def _read(path: Path, image_root: Path | None, plan: SopSettings) -> tuple[list[
     return recorded, skipped
 
 
-def _fingerprint(path: Path, recorded: Sequence[Episode]) -> str:
-    """Of the file, and of which of its lines are scored."""
+def _stands(row: dict[str, Any], recorded: Episode, rule: Rule) -> bool:
+    """Whether the rule still gives the stored verdicts on text. `strict` once meant word F1."""
+    for stored, step in zip(row["steps"], recorded.steps, strict=False):
+        predicted = stored["prediction"]
+        if step.reply.action and step.reply.action.text is not None and predicted["type_match"]:
+            verdict = judge(Action.from_json(predicted["action_content"]), step, rule)
+            if verdict.exact_match != predicted["exact_match"]:
+                return False
+    return True
+
+
+def _fingerprint(path: Path, recorded: Sequence[Episode], coordinates: str) -> str:
+    """Of the file, of which of its lines are scored, and of the grid that they are read on, if any."""
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
     digest.update(repr([episode.source.rpartition(":")[2] for episode in recorded]).encode())
+    digest.update(coordinates.removeprefix("pixels").encode())
     return digest.hexdigest()[:16]

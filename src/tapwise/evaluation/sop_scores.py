@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from tapwise.core import Episode
+from tapwise.core import ConfigError, Episode, StopReason
 from tapwise.core.intervals import wilson_interval
 from tapwise.evaluation.scores import ratio_interval
 
@@ -50,6 +50,10 @@ class Replayed(NamedTuple):
         return len(list(takewhile(lambda step: step.exact_match, self.steps)))
 
 
+def none_fitted(episodes: Sequence[Replayed]) -> bool:
+    return all(one.stop == StopReason.PROMPT_TOO_LONG and not one.steps[0].answered for one in episodes)
+
+
 def sop_scores(episodes: Sequence[Replayed]) -> dict[str, Any]:
     progress = [episode.matched / len(episode.steps) for episode in episodes]
     successes, count = progress.count(1), len(episodes)
@@ -87,6 +91,11 @@ def step_scores(episodes: Sequence[Replayed]) -> dict[str, Any]:
 
 
 def _counts(episodes: Sequence[Replayed], steps: Sequence[Judged]) -> dict[str, Any]:
+    if none_fitted(episodes):
+        raise ConfigError(
+            f"no prompt of the {len(episodes)} episodes fitted the model, so there is no score. Lower "
+            "dialect.max_pixels, or raise the model's or the server's limit on a prompt's tokens"
+        )
     totals = Counter(step.action for step in steps)
     typed = Counter(step.action for step in steps if step.type_match)
     exact = Counter(step.action for step in steps if step.exact_match)

@@ -8,7 +8,11 @@ from pathlib import Path
 
 from tapwise.core import DataError, Episode, Step
 from tapwise.core.seeds import SEEDS
-from tapwise.data.reading import read_to_use
+from tapwise.data.lines import episode_file
+from tapwise.data.match import plain
+from tapwise.data.overlap import Repeats
+from tapwise.data.reading import Use, read_to_use
+from tapwise.data.swipes import Swipes, settled
 from tapwise.dialects import Dialect
 from tapwise.evaluation.recorded import scorable
 from tapwise.training.settings import DataFile, EpisodeFile
@@ -40,16 +44,19 @@ class Example:
         """The action alone, as reply text."""
         assert self.step.reply.action
         try:
-            return dialect.write(self.step.reply.action, "", self.step.observation.screenshot.size)
+            return dialect.say(self.step.reply.action, "", self.step.observation.screenshot.size)
         except ValueError as error:
             raise DataError(f"{self.name}: {error}") from None
 
 
-def _read(file: EpisodeFile, skipped: list[str], failed_too: bool = False) -> list[Episode]:
-    root = Path(file.image_root).expanduser() if file.image_root else None
-    return read_to_use(
-        Path(file.path).expanduser(), root, file.swipes, skipped if file.skip_unreadable else None, failed_too
-    )
+def _read(file: EpisodeFile, skipped: list[str], use: Use) -> list[Episode]:
+    path, root = Path(file.path).expanduser(), Path(file.image_root).expanduser() if file.image_root else None
+    return read_to_use(path, root, file.swipes, file.coordinates, skipped if file.skip_unreadable else None, use)
+
+
+def swipe_settings(files: Sequence[EpisodeFile | None]) -> dict[str, Swipes]:
+    """By path, the setting that each file's swipes are read with."""
+    return {file.path: settled(episode_file(Path(file.path).expanduser()), file.swipes) for file in files if file}
 
 
 def _report(skipped: list[str]) -> None:
@@ -59,7 +66,7 @@ def _report(skipped: list[str]) -> None:
 
 def read_scorable(file: EpisodeFile) -> list[Episode]:
     skipped: list[str] = []
-    episodes = scorable(_read(file, skipped), skipped)
+    episodes = scorable(_read(file, skipped, "score"), skipped)
     _report(skipped)
     if not episodes:
         raise DataError(f"{file.path} holds no successful episode to score")
@@ -71,7 +78,7 @@ def read_examples(file: DataFile) -> list[Example]:
     skipped: list[str] = []
     examples = [
         Example(episode, index, file.weight, file.stages, file.skip_unreadable)
-        for episode in _read(file, skipped, file.include_failed)
+        for episode in _read(file, skipped, "learn-failed" if file.include_failed else "learn")
         if episode.success or (file.include_failed and episode.reward is not None)
         for index, step in enumerate(episode.steps)
         if step.reply.action
@@ -99,7 +106,7 @@ def refuse_overlap(episodes: Sequence[Episode], held_out: Sequence[Episode], sta
     """An episode overlaps if its seed is not a training seed, if its template is held out, if its goal is a held-out
     file's, or if it is one of `starts`, this run's own evaluation episodes.
     """
-    goals = {_plain(episode.goal): episode.source for episode in held_out}
+    goals = {plain(episode.goal): episode.source for episode in held_out}
     repeated = {episode.source for episode in shared_starts(episodes, starts)}
     problems = []
     for episode in episodes:
@@ -109,28 +116,19 @@ def refuse_overlap(episodes: Sequence[Episode], held_out: Sequence[Episode], sta
             )
         elif episode.task and episode.details.get("unseen") == "templates":
             problems.append(f"{episode.source}: {episode.task.template} is held out for evaluation")
-        elif (goal := _plain(episode.goal)) in goals:
+        elif (goal := plain(episode.goal)) in goals:
             problems.append(f"{episode.source}: has the goal of {goals[goal]}")
         elif episode.source in repeated:
-            problems.append(f"{episode.source}: starts as one of this run's evaluation instances does")
+            problems.append(f"{episode.source}: starts as one of this run's evaluation instances does, or repeats it")
     if problems:
         heading = f"{len(problems)} episodes overlap the evaluation data; `tapwise data record` makes ones that do not"
         raise DataError("\n".join([heading, *problems[:20]]))
 
 
 def shared_starts(episodes: Sequence[Episode], others: Sequence[Episode]) -> list[Episode]:
-    """Those that begin with the goal and the screenshot of one of the others, unless seeds tell the two apart."""
+    """Those that have the goal of one of the others, and repeat it."""
     by_goal: dict[str, list[Episode]] = {}
     for other in others:
-        by_goal.setdefault(_plain(other.goal), []).extend([other] if other.steps else [])
-
-    def same(one: Episode, other: Episode) -> bool:
-        if one.task and one.env and other.task and other.env:
-            return (one.task, one.env) == (other.task, other.env)
-        return one.steps[0].observation.screenshot == other.steps[0].observation.screenshot
-
-    return [one for one in episodes if any(same(one, other) for other in by_goal.get(_plain(one.goal), ()))]
-
-
-def _plain(goal: str) -> str:
-    return " ".join(goal.casefold().split())
+        by_goal.setdefault(plain(other.goal), []).extend([other] if other.steps else [])
+    repeats = Repeats()
+    return [one for one in episodes if any(repeats(one, other) for other in by_goal.get(plain(one.goal), ()))]

@@ -1,0 +1,65 @@
+"""Inside tapwise points are pixels. Files that store them on a grid are scaled here, once."""
+
+from typing import Any, Literal, get_args
+
+from tapwise.core import ConfigError
+from tapwise.core.actions import POINTS, Point, is_number
+from tapwise.data.geometry import SLACK
+
+# How a file stores its points and boxes. `auto` is pixels, unless the points are plainly on a grid.
+Coordinates = Literal["auto", "pixels", "0-1000", "0-1"]
+
+_SIDES = {"0-1000": 1000, "0-1": 1}
+_UNLIKELY = 1e-4  # 10 points on a 1080x2400 screen. In AndroidControl's test episodes, the longest such run is 6
+_FEW = 3  # points, before they say anything
+
+
+class Grid:
+    """Turns one file's points into pixels, and gathers the signs that the setting is wrong."""
+
+    def __init__(self, setting: Coordinates) -> None:
+        if setting not in get_args(Coordinates):
+            raise ConfigError(f"coordinates must be one of {', '.join(get_args(Coordinates))}, not {setting!r}")
+        self.setting, self.side = setting, _SIDES.get(setting)
+        self._points: set[Point] = set()  # gathered only while nothing is settled
+        self._largest, self._off = 0.0, 0
+        self._chance = 1.0  # that points spread over their screens would all lie within 1000 pixels of the top left
+
+    def scaled(self, value: Any, size: tuple[int, int]) -> Any:
+        """A copy of a step or an action, with its points and boxes in pixels. What is malformed stays as it is."""
+        if self.side and isinstance(value, dict):
+            keys = ("action_content", "check_options", *POINTS, "bbox", "candidate_bbox")
+            return value | {key: self.scaled(value[key], size) for key in keys if key in value}
+        if self.side and isinstance(value, list):
+            if _flat(value):
+                return [round(number * size[i % 2] / self.side) for i, number in enumerate(value)]
+            return [self.scaled(box, size) if isinstance(box, list) and _flat(box) else box for box in value]
+        return value
+
+    def see(self, points: list[Point], size: tuple[int, int] | None) -> None:
+        """Points as the file stores them."""
+        for x, y in points:
+            self._largest = max(self._largest, x, y)
+            if self._largest <= 1000 and self._chance > _UNLIKELY and (x, y) not in self._points:
+                self._points.add((x, y))
+                if size:
+                    self._chance *= min(1, 1000 / size[0]) * min(1, 1000 / size[1])
+                    self._off += x > (1 + SLACK) * size[0] or y > (1 + SLACK) * size[1]
+
+    def doubt(self) -> str | None:
+        """The grid that the points are plainly on, if the setting does not account for it."""
+        if self.setting in ("auto", "0-1000") and 0 < self._largest <= 1:
+            return "every point lies between 0 and 1; set coordinates to 0-1"
+        if self.setting != "auto" or self._largest > 1000:
+            return None
+        if self._chance <= _UNLIKELY:
+            sign = "though the screens are larger"
+        elif self._off >= max(_FEW, len(self._points) / 10):
+            sign = "and many are off their screens"
+        else:
+            return None
+        return f"every point lies between 0 and 1000, {sign}; set coordinates to 0-1000, or to pixels if they are"
+
+
+def _flat(box: list[Any]) -> bool:
+    return all(map(is_number, box))
