@@ -29,5 +29,5 @@ docs: .venv/installed
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev,miniwob,ray]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,miniwob,quantize,ray]"
 	touch $@

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tapwise.core import Screenshot
 from tapwise.core.types import Message
 
-FAMILIES = ["qwen2_5_vl", "qwen3_vl", "glm4v", "idefics3"]
+FAMILIES = ["qwen2_5_vl", "qwen3_vl", "glm4v", "idefics3", "qwen3_5", "qwen3_5_moe", "qwen3_vl_moe"]
 SPECIAL = ["<end>", "<start>", "<stop>", "<image>", "<video>", "<fake_token_around_image>", "<global-img>"]
 SPECIAL += ["<end_of_utterance>", "<video_start>", "<video_stop>"]
 TEMPLATE = (
@@ -23,6 +23,11 @@ TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num
 TEXT |= {"num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
 GRID_VISION = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
 GRID_VISION |= {"patch_size": 8, "initializer_range": 0.2}
+QWEN3 = {"qwen3_vl": "Qwen3VLConfig", "qwen3_vl_moe": "Qwen3VLMoeConfig"}
+QWEN3 |= {"qwen3_5": "Qwen3_5Config", "qwen3_5_moe": "Qwen3_5MoeConfig"}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+DELTA = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "linear_num_key_heads": 2}
+DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
 VIT = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 VIT |= {"image_size": 32, "patch_size": 8}
 
@@ -48,10 +53,15 @@ def _family(name, text):
             text |= {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
         vision = GRID_VISION | {"window_size": 32, "fullatt_block_indexes": [1]}
         return transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **qwen_ids), grid, None
-    if name == "qwen3_vl":
-        text = text | {"rope_parameters": rope, "head_dim": 8}
-        vision = GRID_VISION | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
-        return transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **qwen_ids), grid, None
+    if name in QWEN3:
+        text = text | {"rope_parameters": rope, "head_dim": 8} | (EXPERTS if name.endswith("moe") else {})
+        vision = GRID_VISION | {"num_position_embeddings": 16}
+        if name.startswith("qwen3_5"):
+            text |= DELTA | {"head_dim": 16, "rope_parameters": rope | {"partial_rotary_factor": 0.5}}
+            text |= {"shared_expert_intermediate_size": 24} if name.endswith("moe") else {}
+        else:
+            vision["deepstack_visual_indexes"] = [0, 1]
+        return getattr(transformers, QWEN3[name])(text_config=text, vision_config=vision, **qwen_ids), grid, None
     if name == "glm4v":
         text = text | {"head_dim": 8, "rope_parameters": rope}
         ids |= {"image_start_token_id": 1, "image_end_token_id": 2, "video_start_token_id": 8, "video_end_token_id": 9}
@@ -76,7 +86,11 @@ def write_model(name, folder):
     tokenizer = _tokenizer()
     config, images, processor = _family(name, TEXT | {"vocab_size": len(tokenizer)})
     torch.manual_seed(0)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # slow decay, so that a wrong state still shows many tokens later
+            weight.data.fill_(-6)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(images))
     if processor:

@@ -29,7 +29,7 @@ class Critic(nn.Module):
     def values(self, prompts: Sequence[Prompt]) -> dict[Prompt, float]:
         vlm, distinct, values = self._vlm, list(dict.fromkeys(prompts)), dict[Prompt, float]()
         sequences = [vlm.encoder.encode(prompt) for prompt in distinct]
-        for rows in vlm.path.split(sequences, vlm.settings.micro_batch_tokens):
+        for rows in vlm.path.split(sequences, vlm.settings.micro_batch):
             _, states = vlm.score([sequences[i] for i in rows], [[vlm.encoder.end_id]] * len(rows))
             values.update(zip((distinct[i] for i in rows), self(states).tolist(), strict=True))
         return values

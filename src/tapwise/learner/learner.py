@@ -85,19 +85,23 @@ class Learner:
             for name, value in () if batch.padding else (measures | {"loss": loss}).items():
                 sums[name] += value.item()
         sums = self._total(sums | {"tokens": sum(len(sample.tokens) for sample in samples)})
-        tokens, fresh = sums.pop("tokens"), sums.pop("fresh", 0)
-        if not fresh:  # a gap of 0 would claim an agreement that was not measured
-            sums.pop("logprob_gap", None)
-        counts = {"loss": 1, "value_loss": 1, "kl": tokens, "clipped": tokens, "logprob_gap": fresh}
-        return {name: total / counts[name] for name, total in sums.items()} | {"reply_tokens": tokens}
+        tokens, fresh, sampled, fresh_gap, gap = (
+            sums.pop(name, 0) for name in ("tokens", "fresh", "sampled", "fresh_gap", "gap")
+        )
+        counts = {"loss": 1, "value_loss": 1, "kl": tokens, "clipped": tokens}
+        metrics = {name: total / counts[name] for name, total in sums.items()} | {"reply_tokens": tokens}
+        if sampled:  # on the tokens that these very weights sampled, if there are any
+            metrics |= {"logprob_gap": fresh_gap / fresh if fresh else gap / sampled, "fresh_tokens": fresh}
+        return metrics
 
     def _batches(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         vlm = self._vlm
         prompts = {prompt: vlm.encoder.encode(prompt) for prompt in dict.fromkeys(s.prompt for s in samples)}
         sequences = [prompts[sample.prompt].extended(sample.tokens[:-1]) for sample in samples]
+        vlm.reserve(list(prompts.values()), self._world)
         return [
             MicroBatch([samples[i] for i in rows], [sequences[i] for i in rows])
-            for rows in vlm.path.split(sequences, vlm.settings.micro_batch_tokens)
+            for rows in vlm.path.split(sequences, vlm.settings.micro_batch)
         ]
 
     def _total(self, sums: dict[str, float]) -> dict[str, float]:
@@ -125,8 +129,9 @@ class Learner:
             bounds = self._objective.clip, self._objective.clip_high, self._objective.dual_clip
             policy_losses, clipped = clipped_policy_loss(logprobs, sampled, advantages, *bounds)
             losses, fresh = policy_losses.where(on_policy > 0, losses), on_policy * current
-            gap = (logprobs - sampled).abs() * fresh
-            measures = {"clipped": (clipped * on_policy).sum(), "logprob_gap": gap.sum(), "fresh": fresh.sum()}
+            gap = (logprobs - sampled).abs() * on_policy
+            measures = {"clipped": (clipped * on_policy).sum(), "gap": gap.sum(), "sampled": on_policy.sum()}
+            measures |= {"fresh_gap": (gap * fresh).sum(), "fresh": fresh.sum()}
         if reference is not None:
             kl = kl_estimate(logprobs, reference)
             losses, measures["kl"] = losses + self._objective.kl * kl, kl.sum()

@@ -18,8 +18,8 @@ def rehearse(vlm: Vlm, prompt: Prompt, reference: bool) -> int:
     settings, real = vlm.settings, vlm.encoder.encode(prompt)
     reply = (vlm.encoder.end_id,) * settings.max_reply_tokens
     length = settings.max_prompt_tokens + len(reply) - 1
-    rows = max(1, settings.micro_batch_tokens // length)
-    filler = max(1, max(length, -(-settings.micro_batch_tokens // rows)) - len(real) - len(reply) + 1)
+    rows = max(1, settings.micro_batch // length)
+    filler = max(1, max(length, -(-settings.micro_batch // rows)) - len(real) - len(reply) + 1)
     ordinary = [token for token in range(256) if token not in vlm.encoder.stop_ids]
     sequences = []
     for row in range(rows):

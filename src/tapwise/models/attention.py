@@ -1,12 +1,12 @@
 """Attention over a prefix tree, at a cost linear in the tree's size.
 
 Queries go in blocks of consecutive nodes. In depth-first order, a block can see only itself and the ancestors of its
-first node, so each block gathers just those keys and no mask over the whole tree is ever built. Scoring on CUDA
-takes flex.py's kernel instead.
+first node, so each block gathers just those keys and no mask over the whole tree is ever built. This suits the many
+short sequences of a small model on the CPU. Deep trees take runs.py, or on CUDA flex.py's kernel.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,12 +14,16 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from tapwise.models.flex import SparseBlocks
 from tapwise.models.tree import Tree
 
 NAME = "tapwise_tree"
 _BANDS = 4
 _BANDED_DEPTH = 256  # in a shallower tree, padding costs less than the further calls
+
+
+class Attention(Protocol):
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """From [1, heads, tokens, width] to [1, tokens, heads, width]."""
 
 
 class KeyValueStore:
@@ -67,7 +71,23 @@ class Blocks:
         key, query = keys[:, None, :], queries[:, :, None]
         mask = real[:, None, :] & (key <= query) & (query < tree.ends[key])
         whole = cls(torch.from_numpy(keys).to(device), torch.from_numpy(mask[:, None]).to(device), store)
-        return whole._in_bands(real.sum(1)) if device.type == "cpu" and depth >= _BANDED_DEPTH else whole
+        return whole._in_bands(real.sum(1)) if depth >= _BANDED_DEPTH else whole
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        (_, heads, count, width), dtype = query.shape, value.dtype
+        many, _, size, _ = self.mask.shape
+        pairs = torch.stack([key[0].transpose(0, 1).to(dtype), value[0].transpose(0, 1)], 1)
+        if self.store:
+            pairs = self.store.append(layer, pairs)
+        query = functional.pad(query[0].transpose(0, 1).to(dtype), (0, 0, 0, 0, 0, many * size - count))
+        query = query.view(many, size, heads, width)
+        if self.order is None:
+            output = _attend_blocks(query, pairs, self, scale)
+        else:
+            parts = query.index_select(0, self.order).split([len(band.keys) for band in self.bands])
+            outputs = [_attend_blocks(part, pairs, band, scale) for part, band in zip(parts, self.bands, strict=True)]
+            output = torch.cat(outputs).index_select(0, self.order.argsort())
+        return output.reshape(1, -1, heads, width)[:, :count]
 
     def _in_bands(self, lengths: np.ndarray) -> "Blocks":
         order, bands = lengths.argsort(kind="stable"), []
@@ -87,32 +107,11 @@ def pad(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    blocks: Blocks | SparseBlocks | None = None,
-    **kwargs: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, blocks: Attention | None = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     if blocks is None:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **kwargs)
-    if isinstance(blocks, SparseBlocks):
-        return blocks.attend(query, key, value, kwargs.get("scaling")), None
-    (_, heads, count, width), dtype = query.shape, value.dtype
-    many, _, size, _ = blocks.mask.shape
-    pairs = torch.stack([key[0].transpose(0, 1).to(dtype), value[0].transpose(0, 1)], 1)
-    if blocks.store:
-        pairs = blocks.store.append(module.layer_idx, pairs)
-    query = functional.pad(query[0].transpose(0, 1).to(dtype), (0, 0, 0, 0, 0, many * size - count))
-    query, scale = query.view(many, size, heads, width), kwargs.get("scaling")
-    if blocks.order is None:
-        output = _attend_blocks(query, pairs, blocks, scale)
-    else:
-        parts = query.index_select(0, blocks.order).split([len(band.keys) for band in blocks.bands])
-        outputs = [_attend_blocks(part, pairs, band, scale) for part, band in zip(parts, blocks.bands, strict=True)]
-        output = torch.cat(outputs).index_select(0, blocks.order.argsort())
-    return output.reshape(1, -1, heads, width)[:, :count], None
+    return blocks.attend(module.layer_idx, query, key, value, kwargs.get("scaling")), None
 
 
 def _attend_blocks(query: Tensor, pairs: Tensor, blocks: Blocks, scale: float | None) -> Tensor:

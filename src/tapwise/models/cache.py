@@ -1,7 +1,7 @@
 """A cache with a bound in bytes."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 V = TypeVar("V")
@@ -11,7 +11,7 @@ class SizedCache(Generic[V]):
     """Drops the least recently used values once they hold more than `limit` bytes."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._used = limit, 0
+        self.limit, self._used = limit, 0
         self._items: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
 
     def get(self, key: Hashable) -> V | None:
@@ -23,12 +23,8 @@ class SizedCache(Generic[V]):
     def put(self, key: Hashable, value: V, size: int) -> None:
         self._used += size - self._items.pop(key, (None, 0))[1]
         self._items[key] = value, size
-        while self._used > self._limit:
+        while self._used > self.limit:
             self._used -= self._items.popitem(last=False)[1][1]
-
-    def keep(self, wanted: Callable[[V], bool]) -> None:
-        for key in [key for key, (value, _) in self._items.items() if not wanted(value)]:
-            self._used -= self._items.pop(key)[1]
 
     def clear(self) -> None:
         self._items.clear()

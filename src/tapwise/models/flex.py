@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from tapwise.core import ConfigError
+from tapwise.models.checked import Checked, compiled
+from tapwise.models.runs import Runs
 
 BLOCK = 128
-_ADVICE = "It needs a C compiler and Python's headers. Or set model.flex_attention = false"
 _SHORTEST = 1024
 _LEAST_WIDTH = 16  # of a head, for the kernel
-_KERNELS = 64  # one for each padded length, precision and gradient mode
 
 
 def usable(device: torch.device, text_config: Any) -> bool:
@@ -30,9 +29,12 @@ def usable(device: torch.device, text_config: Any) -> bool:
 
 @cache
 def _kernel() -> Callable[..., Any]:
-    # Without `fullgraph`, a failure to compile would fall back in silence to the whole square of scores.
-    options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "recompile_limit": _KERNELS}
-    return torch.compile(flex_attention, **options)
+    return compiled(flex_attention, dynamic=False)
+
+
+def switch(on: bool) -> Checked:
+    """Its plain twin attends run by run."""
+    return Checked("FlexAttention", SparseBlocks.sparse, lambda blocks, *inputs: blocks.runs.attend(0, *inputs), on)
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,11 @@ class SparseBlocks:
     """The tree is padded to a power of two, so that few kernels are compiled. A padding node sees only itself."""
 
     table: BlockMask
-    mask: Tensor  # never read
+    runs: Runs
+    checked: Checked
 
     @classmethod
-    def of(cls, ends: np.ndarray, device: torch.device) -> "SparseBlocks":
+    def of(cls, ends: np.ndarray, device: torch.device, runs: Runs, checked: Checked) -> "SparseBlocks":
         """Whether a pair of blocks is empty, full or mixed follows from the key block's first and last `ends`."""
         length = max(_SHORTEST, 1 << (len(ends) - 1).bit_length())
         padded = torch.from_numpy(np.concatenate([ends, np.arange(len(ends), length) + 1])).to(device, torch.int32)
@@ -57,18 +60,16 @@ class SparseBlocks:
             return (key <= query) & (query < padded[key])
 
         table = BlockMask.from_kv_blocks(*_listed(mixed), *_listed(full), BLOCK_SIZE=BLOCK, mask_mod=sees)
-        return cls(table, torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device))
+        return cls(table, runs, checked)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """From [1, heads, nodes, width] to [1, nodes, heads, width]."""
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        return self.checked(self, query, key, value, scale)
+
+    def sparse(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         count = query.shape[2]
         padding = (0, 0, 0, self.table.seq_lengths[0] - count)
         inputs = [functional.pad(one.to(value.dtype), padding).contiguous() for one in (query, key, value)]
-        kernel = _kernel()
-        try:
-            output = kernel(*inputs, block_mask=self.table, scale=scale, enable_gqa=True)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            raise ConfigError(f"FlexAttention did not compile: {error!s:.300}\n{_ADVICE}") from None
+        output = _kernel()(*inputs, block_mask=self.table, scale=scale, enable_gqa=True)
         return output[:, :, :count].transpose(1, 2).contiguous()
 
 

@@ -28,8 +28,12 @@ class PlainPath(nn.Module):
             batches[-1].append(i)
         return batches
 
+    sample_batches = split
+
     def forget(self) -> None:
         """This path keeps nothing between calls."""
+
+    forget_batched = forget_prompts = forget
 
     def forward(
         self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float

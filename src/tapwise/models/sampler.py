@@ -1,6 +1,6 @@
 """Chooses tokens. Each row draws from its own seed, so its reply does not depend on what it is batched with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 
 import numpy as np
@@ -25,19 +25,43 @@ class Sampler:
 
     def choose(self, logits: Tensor, branch: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Row `rows[i]` draws from `logits[branch[i]]`. Returns the tokens, and which rows go on."""
-        logprobs = (logits.float() / (self._temperature or 1)).log_softmax(-1)[
-            torch.from_numpy(branch).to(logits.device)
-        ]
+        places = torch.from_numpy(branch).to(logits.device)
+        tokens, logprobs = self._draw(logits, places, self._uniform(rows, 1, logits.device)[0])
+        return tokens[:, 0].cpu().numpy(), self._record(rows, tokens, logprobs)
+
+    def burst(
+        self, logits: Tensor, branch: np.ndarray, rows: np.ndarray, count: int, feed: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, np.ndarray]:
+        """Like `choose`, for up to `count` tokens a row, and read back once. `feed(tokens, branch)` gives the next
+        logits. Returns the last tokens, which are not yet fed."""
+        places, drawn = torch.from_numpy(branch).to(logits.device), list[tuple[Tensor, Tensor]]()
+        for uniform in self._uniform(rows, count, logits.device):
+            drawn.append(self._draw(feed(drawn[-1][0][:, 0], places) if drawn else logits, places, uniform))
+        tokens, logprobs = (torch.cat(parts, 1) for parts in zip(*drawn, strict=True))
+        return tokens[:, -1], self._record(rows, tokens, logprobs)
+
+    def _uniform(self, rows: np.ndarray, count: int, device: torch.device) -> Tensor:
+        draws = [[self._randoms[row].random() for row in rows.tolist()] for _ in range(count)]
+        return torch.tensor(draws, dtype=torch.float64, device=device)
+
+    def _draw(self, logits: Tensor, branch: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = (logits.float() / (self._temperature or 1)).log_softmax(-1)[branch]
         if self._temperature:
             totals = logprobs.exp().cumsum(-1, dtype=torch.float64)
-            draws = totals.new_tensor([self._randoms[row].random() for row in rows])[:, None] * totals[:, -1:]
-            tokens = torch.searchsorted(totals, draws, right=True).clamp(max=logits.shape[-1] - 1)
+            tokens = torch.searchsorted(totals, uniform[:, None] * totals[:, -1:], right=True)
+            tokens = tokens.clamp(max=logits.shape[-1] - 1)
         else:
             tokens = logprobs.argmax(-1, keepdim=True)
-        chosen, values = tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+        return tokens, logprobs.gather(1, tokens)
+
+    def _record(self, rows: np.ndarray, tokens: Tensor, logprobs: Tensor) -> np.ndarray:
+        """What a row drew after its end is dropped."""
         going = []
-        for row, token, value in zip(rows.tolist(), chosen, values, strict=True):
-            self.tokens[row].append(token)
-            self.logprobs[row].append(value)
-            going.append(token not in self.stop_ids and len(self.tokens[row]) < self.limit)
-        return np.array(chosen), np.array(going)
+        for row, chosen, values in zip(rows.tolist(), tokens.tolist(), logprobs.tolist(), strict=True):
+            for token, value in zip(chosen, values, strict=True):
+                self.tokens[row].append(token)
+                self.logprobs[row].append(value)
+                if ended := token in self.stop_ids or len(self.tokens[row]) >= self.limit:
+                    break
+            going.append(not ended)
+        return np.array(going)

@@ -1,70 +1,73 @@
 """The fast path: each distinct screenshot is encoded once and each distinct prefix is computed once."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tapwise.core import Screenshot
-from tapwise.models import attention, flex, tree
-from tapwise.models.attention import Blocks, KeyValueStore, pad
-from tapwise.models.cache import SizedCache
+from tapwise.models import attention, delta, flex, tree
+from tapwise.models.attention import Attention, Blocks, KeyValueStore, pad
+from tapwise.models.checked import Switch
 from tapwise.models.decoding import step_blocks
 from tapwise.models.encoder import Encoded, Encoder
+from tapwise.models.fusing import fuse
 from tapwise.models.images import TILED
+from tapwise.models.runs import Runs
 from tapwise.models.sampler import Sampler, token_logprobs
+from tapwise.models.settings import ModelSettings
+from tapwise.models.slots import Prefill, Slots
+from tapwise.models.stepping import Graphs, Rows, decode
+from tapwise.models.tower import Tower
 from tapwise.models.tree import Tree
 
-_FAMILIES = ("qwen2_5_vl", "qwen3_vl", "glm4v", *TILED)
-_FEATURE_BYTES = 512 << 20
-_HEAD_LOGITS = 32 << 20  # held at once
-_TOWER_BYTES = 32 << 20  # of pixels in one call of the vision tower
-# From so many bytes of pixels, on the CPU and on a GPU, an image keeps the tower busy alone.
-_ALONE_BYTES = {"cpu": 768 << 10, "cuda": 8 << 20}
+_HYBRIDS = ("qwen3_5", "qwen3_5_moe")
+_FAMILIES = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v", *_HYBRIDS, *TILED)
+HEAD_LOGITS = 32 << 20  # held at once
+ROW_TOKENS = 1024  # a sampling batch has a row of delta-net states for so many of its tokens
+_SHORT = 1024  # tokens. On the CPU, attention takes shorter sequences in blocks, and longer ones run by run
 
 
 def obstacle(config: Any) -> str | None:
     """Why a model cannot take the fast path, if it cannot."""
     if config.model_type not in _FAMILIES:
         return f"prefix sharing is not implemented for {config.model_type}"
-    if others := set(getattr(config.text_config, "layer_types", None) or ()) - {"full_attention"}:
+    known = {"full_attention", "linear_attention"} if config.model_type in _HYBRIDS else {"full_attention"}
+    if others := set(getattr(config.text_config, "layer_types", None) or ()) - known:
         return f"a tree mask cannot express its {', '.join(sorted(others))} layers"
     return None
 
 
-class _PatchProjection(nn.Conv3d):
-    """A convolution whose kernel covers its whole input, run as the much faster matrix product that it equals."""
-
-    def forward(self, patches: Tensor) -> Tensor:
-        return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
-
-
-class _Features(NamedTuple):
-    values: Tensor
-    alone: bool  # the image is never batched, so every run computes the same bits for it
-
-
 class SharedPath(nn.Module):
-    def __init__(self, model: Any, encoder: Encoder, frozen_vision: bool, flex_attention: bool = True) -> None:
+    def __init__(self, model: Any, encoder: Encoder, settings: ModelSettings, device: torch.device) -> None:
+        """`device` is where it will compute."""
         super().__init__()
-        self._flex = flex_attention
-        self.model, self._encoder, self._frozen = model, encoder, frozen_vision
-        self._features: SizedCache[_Features] = SizedCache(_FEATURE_BYTES)
+        self.model, self._encoder, self._settings = model, encoder, settings
+        self._recurrent, self._cpu = model.config.model_type in _HYBRIDS, device.type == "cpu"
         model.set_attn_implementation({"text_config": attention.NAME})
-        for name, module in model.named_modules():
-            if name.endswith("patch_embed.proj") and isinstance(module, nn.Conv3d):
-                module.__class__ = _PatchProjection
+        graphs = settings.compile and not self._cpu
+        kernels = graphs and bool(find_spec("triton"))
+        self.tower = Tower(model, encoder.images, not settings.train_vision, kernels)
+        self._slots, self._graphs = Slots(self._recurrent, self.tower.tokens), Graphs(graphs)
+        self._flex = flex.switch(settings.flex_attention and flex.usable(device, model.config.text_config))
+        self.switches: list[Switch] = [self._flex, self._graphs, self.tower.windows.rotate]
+        self.switches += [*delta.take_apart(model.get_decoder(), kernels), *(fuse(model) if kernels else ())]
 
     split = staticmethod(tree.split)
 
     def forget(self) -> None:
-        self._features.clear()
+        self.forget_batched()
+        self.tower.alone.clear()
 
     def forget_batched(self) -> None:
-        self._features.keep(lambda features: features.alone)
+        self.forget_prompts()
+        self.tower.batched.clear()
+
+    def forget_prompts(self) -> None:
+        self._slots.clear()
 
     def forward(
         self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float
@@ -73,8 +76,13 @@ class SharedPath(nn.Module):
 
         A sequence is a prompt and its targets but the last.
         """
-        packed = Tree.of(sequences)
-        hidden = self._run_tree(packed, None)
+        self.forget_prompts()  # the learner needs their memory, and is about to outdate them
+        packed, device, short = Tree.of(sequences), self.model.device, self._short(sequences)
+        runs = Runs(packed, device) if self._recurrent or self._flex.on or not short else None
+        blocks: Attention = runs if runs and not short else Blocks.of(packed, device)
+        if runs and self._flex.on:
+            blocks = flex.SparseBlocks.of(packed.ends, device, runs, self._flex)
+        hidden = self._run_tree(packed, blocks, runs)
         nodes = [path[-len(tokens) :] for path, tokens in zip(packed.paths, targets, strict=True)]
         distinct, rows = np.unique(np.concatenate(nodes), return_inverse=True)
         logprobs = self._head(
@@ -86,7 +94,7 @@ class SharedPath(nn.Module):
         def score(states: Tensor, rows: np.ndarray, tokens: np.ndarray) -> Tensor:
             return token_logprobs(self.model.lm_head(states), self._tensor(rows), self._tensor(tokens), temperature)
 
-        size = max(1, _HEAD_LOGITS // self.model.lm_head.out_features)
+        size = max(1, HEAD_LOGITS // self.model.lm_head.out_features)
         if len(hidden) <= size:
             return score(hidden, rows, tokens)
         # One prompt can carry thousands of reply tokens. Their logits are made in chunks, and again for the gradient.
@@ -97,10 +105,56 @@ class SharedPath(nn.Module):
         ]
         return torch.cat(scores).index_select(0, self._tensor(np.concatenate(chunks).argsort()))
 
+    def _short(self, sequences: Sequence[Encoded]) -> bool:
+        return self._cpu and max(map(len, sequences), default=0) < _SHORT
+
+    def _merges(self, prompts: Sequence[Encoded]) -> bool:
+        """Short prompts with one screenshot have little to keep, and on the CPU a step may change its shape."""
+        return self._short(prompts) and not self._recurrent and all(len(prompt.images) <= 1 for prompt in prompts)
+
+    def sample_batches(self, prompts: Sequence[Encoded], budget: int) -> list[list[int]]:
+        """Indices in batches whose slots and longest replies hold at most `budget` tokens, or that have one row."""
+        if self._merges(prompts):
+            return tree.split(prompts, budget)
+        alike: dict[bytes, list[int]] = {}
+        for i in sorted(range(len(prompts)), key=lambda i: -len(prompts[i])):
+            alike.setdefault(prompts[i].keys.tobytes(), []).append(i)
+        most = max(8, budget // ROW_TOKENS) if self._recurrent else budget
+        batches: list[list[int]] = []
+        used, reply = budget, self._settings.max_reply_tokens
+        for members in alike.values():
+            for i in members:
+                used += reply + (len(prompts[batches[-1][0]]) if batches and i == members[0] else 0)
+                if used > budget or len(batches[-1]) == most:
+                    batches.append([])
+                    used = len(prompts[i]) + reply
+                batches[-1].append(i)
+        return batches
+
     def sample(self, prompts: Sequence[Encoded], sampler: Sampler) -> None:
+        if self._merges(prompts):
+            return self._sample_merged(prompts, sampler)
+        keys = [prompt.keys.tobytes() for prompt in prompts]
+        distinct = dict(zip(keys, prompts, strict=True))
+        slot_of = np.array([*map({key: slot for slot, key in enumerate(distinct)}.get, keys)])
+        hidden, states = self._slots.fill([*distinct.values()], self._prefill)
+        rows = Rows(self._slots, [*distinct.values()], states, slot_of, self.model.device)
+        decode(rows, self.model.lm_head(hidden)[self._tensor(slot_of)], sampler, self.next_logits, self._graphs)
+
+    def _prefill(self, prefill: Prefill) -> Tensor:
+        keys = np.concatenate([one.prompt.keys[one.start : one.end] for one in prefill.pieces])
+        positions = np.hstack([one.prompt.positions[:, one.start : one.end] for one in prefill.pieces])
+        features = self.tower.features([image for piece in prefill.pieces for image in piece.images])
+        return self._run(keys, positions, torch.cat(features) if features else None, prefill, prefill)
+
+    def next_logits(self, rows: Rows) -> Tensor:
+        embeds = self.model.get_input_embeddings()(rows.tokens)
+        return self.model.lm_head(self._decode(embeds, rows.positions.expand(3, -1), rows, rows))
+
+    def _sample_merged(self, prompts: Sequence[Encoded], sampler: Sampler) -> None:
         """Finished rows drop out, and rows that have sampled the same tokens stay one row."""
         packed, store = Tree.of(prompts), KeyValueStore()
-        hidden, count = self._run_tree(packed, store), len(packed.keys)
+        hidden, count = self._run_tree(packed, Blocks.of(packed, self.model.device, store), None), len(packed.keys)
         leaves, first, branch = np.unique([path[-1] for path in packed.paths], return_index=True, return_inverse=True)
         paths, real = pad([packed.paths[i] for i in first])
         positions = np.array([prompts[i].next_position for i in first])
@@ -118,68 +172,44 @@ class SharedPath(nn.Module):
             keys, mask = step_blocks(paths, real)
             blocks = Blocks(self._tensor(keys), self._tensor(mask), store)
             embeds = self.model.get_input_embeddings()(self._tensor(tokens))
-            hidden = self._decode(embeds, np.tile(positions, (3, 1)), blocks)
+            hidden = self._decode(embeds, self._tensor(np.tile(positions, (3, 1))), blocks)
             positions = positions + 1
 
-    def image_features(self, images: Sequence[Screenshot]) -> list[Tensor]:
-        """[tokens, levels, width] for each image. Levels after the first are Qwen3-VL's deep-stack features."""
-        found = {image: known.values for image in images if (known := self._features.get(image.digest))}
-
-        def run(batch: list[Screenshot], alone: bool) -> None:
-            for image, features in zip(batch, self._run_tower(batch), strict=True):
-                found[image] = features
-                if self._frozen:
-                    self._features.put(image.digest, _Features(features.clone(), alone), features.nbytes)
-
-        batches: list[list[Screenshot]] = []
-        used = _TOWER_BYTES
-        for image in [image for image in dict.fromkeys(images) if image not in found]:
-            size = self._encoder.images.tensors(image)["pixel_values"].nbytes
-            if size >= _ALONE_BYTES[self.model.device.type]:
-                run([image], alone=True)
-                continue
-            if used >= _TOWER_BYTES:
-                batches, used = [*batches, []], 0
-            batches[-1].append(image)
-            used += size
-        for batch in batches:
-            run(batch, alone=False)
-        return [found[image] for image in images]
-
-    def _run_tower(self, images: list[Screenshot]) -> Sequence[Tensor]:
-        reader = self._encoder.images
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._frozen):
-            output = self.model.model.get_image_features(**reader.batch(images, self.model.device), return_dict=True)
-            levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-            stacked = torch.stack([torch.cat(list(level)) for level in levels], 1)
-        return stacked.split([reader.layout(image).ids.count(reader.token_id) for image in images])
-
-    def _run_tree(self, packed: Tree, store: KeyValueStore | None) -> Tensor:
-        embeds = self.model.get_input_embeddings()(self._tensor(self._encoder.ids(packed.keys)))
-        extra = {}
-        if packed.images:
-            features = self.image_features(packed.images)
+    def _run_tree(self, packed: Tree, blocks: Attention, runs: Runs | None) -> Tensor:
+        visual = None
+        if features := self.tower.features(packed.images):
             starts = np.cumsum([0, *map(len, features)])
             visual = torch.cat(features).index_select(0, self._tensor(starts[packed.image_of] + packed.offset_in))
+        return self._run(packed.keys, packed.positions, visual, blocks, runs)
+
+    def _run(
+        self,
+        keys: np.ndarray,
+        positions: np.ndarray,
+        visual: Tensor | None,
+        blocks: Attention,
+        runs: delta.Recurrence | None,
+    ) -> Tensor:
+        """`visual` has the features of each image token, in order."""
+        embeds, extra = self.model.get_input_embeddings()(self._tensor(self._encoder.ids(keys))), {}
+        if visual is not None:
             first, *deep = visual.to(embeds.dtype).unbind(1)
-            embeds = embeds.index_copy(0, self._tensor(np.flatnonzero(packed.keys < 0)), first)
+            embeds = embeds.index_copy(0, self._tensor(np.flatnonzero(keys < 0)), first)
             if deep:
-                extra = {"visual_pos_masks": self._tensor(packed.keys < 0)[None], "deepstack_visual_embeds": deep}
-        device = self.model.device
-        sparse = self._flex and not store and flex.usable(device, self.model.config.text_config)
-        blocks = flex.SparseBlocks.of(packed.ends, device) if sparse else Blocks.of(packed, device, store)
-        return self._decode(embeds, packed.positions, blocks, **extra)
+                extra = {"visual_pos_masks": self._tensor(keys < 0)[None], "deepstack_visual_embeds": deep}
+        return self._decode(embeds, self._tensor(positions), blocks, runs, **extra)
 
     def _decode(
-        self, embeds: Tensor, positions: np.ndarray, blocks: Blocks | flex.SparseBlocks, **extra: Any
+        self, embeds: Tensor, positions: Tensor, blocks: Attention, runs: delta.Recurrence | None = None, **extra: Any
     ) -> Tensor:
-        position_ids = self._tensor(positions)
         output = self.model.get_decoder()(
             inputs_embeds=embeds[None],
-            position_ids=position_ids[:, None] if self._encoder.images.has_grid else position_ids[:1],
-            attention_mask=blocks.mask,  # a ready 4-D mask stops the model from building a square one
+            position_ids=positions[:, None] if self._encoder.images.has_grid else positions[:1],
+            # It is never read: a ready 4-D mask stops the model from building a square one.
+            attention_mask=embeds.new_empty(1, 1, 1, 1),
             use_cache=False,
             blocks=blocks,
+            runs=runs,
             **extra,
         )
         return output.last_hidden_state[0]

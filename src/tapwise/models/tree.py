@@ -8,6 +8,8 @@ import numpy as np
 from tapwise.core import Screenshot
 from tapwise.models.encoder import Encoded, image_key
 
+_WORTH_MOVING = 640  # tokens
+
 
 def _in_order(sequences: Sequence[Encoded]) -> Iterator[tuple[int, int]]:
     """Each sequence's index in sorted order, and how many leading tokens it shares with the one before."""
@@ -28,15 +30,26 @@ def size(sequences: Sequence[Encoded]) -> int:
 def split(sequences: Sequence[Encoded], budget: int) -> list[list[int]]:
     """Indices in batches whose trees hold at most `budget` tokens. A longer sequence is a batch with its duplicates."""
     batches: list[list[int]] = []
-    used = 0
+    used, shares = 0, dict[int, int]()
     for i, shared in _in_order(sequences):
-        new = len(sequences[i]) - shared
+        new, shares[i] = len(sequences[i]) - shared, shared
         if not batches or (new and used + new > budget):
-            batches.append([])
-            used, new = 0, len(sequences[i])
+            batches.append(_take_kin(batches[-1], shares, shared) if batches else [])
+            if (used := size([sequences[j] for j in (*batches[-1], i)]) - new) + new > budget and batches[-1]:
+                batches[-2] += batches[-1]
+                batches[-1], used = [], shared
         batches[-1].append(i)
         used += new
     return batches
+
+
+def _take_kin(batch: list[int], shares: dict[int, int], shared: int) -> list[int]:
+    """Remove the batch's last sequences, if cutting before them computes far fewer tokens twice than cutting after."""
+    cut = min(range(len(batch) - 1, 0, -1), key=lambda place: shares[batch[place]], default=0)
+    if not cut or shared - shares[batch[cut]] < _WORTH_MOVING:
+        return []
+    kin, batch[cut:] = batch[cut:], []
+    return kin
 
 
 @dataclass(frozen=True)

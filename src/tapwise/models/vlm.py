@@ -59,10 +59,11 @@ class Vlm:
         self.model, self.digest = self.weights.model, self.weights.digest
         self.encoder = Encoder(self.folder, self.model, settings.tile_pixels)
         self.version = self.restores = 0  # updates applied, and times that saved weights were taken back
+        self._sampled = 0, 0  # the two counts that the sampler's cache belongs to
         self._tower: Parked | None = None
         large = self.model.num_parameters() >= _LEAN_PARAMETERS
         self.lean = large and placed and self.device.type == "cpu" and not obstacle(self.model.config)
-        if settings.activation_checkpointing:
+        if trains and settings.checkpoints_activations(self.model.num_parameters()):
             self._checkpoint_activations()
         elif self.lean:
             keep_only_products(self.model.get_decoder().layers)
@@ -71,7 +72,7 @@ class Vlm:
             log.warning("%s takes the plain path: %s", settings.path, reason)
         self.path: SharedPath | PlainPath = PlainPath(self.model, self.encoder)
         if settings.fast_path and not reason:
-            self.path = SharedPath(self.model, self.encoder, not settings.train_vision, settings.flex_attention)
+            self.path = SharedPath(self.model, self.encoder, settings, self.device)
 
     def _checkpoint_activations(self) -> None:
         self.model.activation_checkpointing_enable({"use_reentrant": False})
@@ -121,6 +122,9 @@ class Vlm:
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[int], temperature: float) -> list[Generation | None]:
         """A reply for each prompt, or None where the prompt is longer than `max_prompt_tokens`."""
         settings = self.settings
+        if self._sampled != (self.version, self.restores):
+            self._sampled = self.version, self.restores
+            self.path.forget_prompts()
         encoded = {prompt: self.encoder.encode(prompt) for prompt in dict.fromkeys(prompts)}
         kept = [
             (i, one) for i, prompt in enumerate(prompts) if len(one := encoded[prompt]) <= settings.max_prompt_tokens
@@ -128,7 +132,7 @@ class Vlm:
         results: list[Generation | None] = [None] * len(prompts)
         swaps = self.lean and settings.fast_path and not self.bf16 and torch.backends.mkl.is_available()
         thin = (self.model.get_decoder(), self.model.lm_head) if swaps else ()
-        for batch in self.path.split([one for _, one in kept], settings.sample_batch_tokens):
+        for batch in self.path.sample_batches([one for _, one in kept], settings.sample_batch):
             rows = [kept[j][0] for j in batch]
             sampler = Sampler([seeds[i] for i in rows], temperature, settings.max_reply_tokens, self.encoder.stop_ids)
             with self.autocast(), weights_first(*thin):
@@ -138,12 +142,16 @@ class Vlm:
         return results
 
     def forget_batched(self) -> None:
-        """For a checkpoint: drop the image features whose last bits depend on what they were batched with.
+        """For a checkpoint: drop the keys and image features whose last bits depend on what they were batched with.
 
         A resumed run starts with none. Those of large images stay, so that later epochs do not run the tower again.
         """
+        self.path.forget_batched()
+
+    def reserve(self, sequences: Sequence[Encoded], processes: int) -> None:
+        """Keep the features of an update of this size. So many processes share the machine's memory."""
         if isinstance(self.path, SharedPath):
-            self.path.forget_batched()
+            self.path.tower.reserve({image for sequence in sequences for image in sequence.images}, processes)
 
     def save(self, folder: Path) -> None:
         """Write a folder that `Vlm` can load. Under LoRA it holds the adapter and names the base model."""

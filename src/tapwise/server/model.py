@@ -54,7 +54,7 @@ class ServedModel:
             self._cached_for = adapter
         ready = [(job, prompt) for job in jobs if (prompt := self._prompt(job))]
         with vlm.autocast(), adapter.applied() if adapter else nullcontext():
-            for batch in vlm.path.split([prompt for _, prompt in ready], vlm.settings.sample_batch_tokens):
+            for batch in vlm.path.sample_batches([prompt for _, prompt in ready], vlm.settings.sample_batch):
                 if rows := [ready[i] for i in batch if self._wanted(ready[i][0])]:
                     sampler = JobSampler([job for job, _ in rows], vlm.encoder.tokenizer)
                     vlm.path.sample([prompt for _, prompt in rows], sampler)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tapwise.models.encoder import Encoded
@@ -76,10 +77,17 @@ class JobSampler(Sampler):
         for temperature, sampler in self._samplers.items():
             if (own := self._temperatures[rows] == temperature).any():
                 tokens[own] = sampler.choose(logits, branch[own], rows[own])[0]
-        going = [self._record(row, logits, at) for row, at in zip(rows.tolist(), branch.tolist(), strict=True)]
+        going = [self._report(row, logits, at) for row, at in zip(rows.tolist(), branch.tolist(), strict=True)]
         return tokens, np.array(going, bool)
 
-    def _record(self, row: int, logits: Tensor, at: int) -> bool:
+    def burst(
+        self, logits: Tensor, branch: np.ndarray, rows: np.ndarray, count: int, feed: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, np.ndarray]:
+        """One token at a time, for streams and stop strings."""
+        tokens, going = self.choose(logits, branch, rows)
+        return torch.from_numpy(tokens).to(logits.device), going
+
+    def _report(self, row: int, logits: Tensor, at: int) -> bool:
         job = self._jobs[row]
         options, sampler, top = job.options, self._samplers[job.options.temperature], []
         if options.top:

@@ -54,7 +54,7 @@ class Shape:
 
 
 def largest_batch(settings: ModelSettings) -> int:
-    return max(settings.micro_batch_tokens, settings.max_prompt_tokens + settings.max_reply_tokens)
+    return max(settings.micro_batch, settings.max_prompt_tokens + settings.max_reply_tokens)
 
 
 def read_shape(settings: ModelSettings) -> Shape:

@@ -1,0 +1,79 @@
+"""Quick paths that depend on a GPU's tool chain. Each is compared with its plain twin on its first batch."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 0.05  # of a tensor's norm. Rounding to bf16 gives about a tenth of it
+_RECOMPILES = 128  # of one function: for each padded length, module class, dtype and gradient mode
+
+
+def compiled(function: Callable[..., Any], dynamic: bool = True) -> Callable[..., Any]:
+    """Without `fullgraph`, a failure to compile would fall back in silence."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _RECOMPILES)
+    return torch.compile(function, fullgraph=True, dynamic=dynamic)
+
+
+def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for one, other in zip(actual, expected, strict=True):
+        gap, size = (one.float() - other.float()).norm().item(), other.float().norm().item()
+        if not gap <= _TOLERANCE * size + 1e-6:
+            raise ValueError(f"it is {gap:.3g} away from the plain result, whose norm is {size:.3g}")
+
+
+class Switch:
+    """Goes off for good at the first failure, and says so."""
+
+    def __init__(self, name: str, on: bool = True) -> None:
+        self.name, self.on = name, on
+
+    @contextmanager
+    def trying(self, failures: type[Exception] = Exception) -> Iterator[None]:
+        """Compilers and kernels raise all kinds. A lack of memory is not their failure."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except failures as error:
+            self.on = False
+            log.warning("going on without %s: %s: %.300s", self.name, type(error).__name__, str(error).strip())
+
+
+class Checked(Switch):
+    """Calls `quick`, once it has given the results and the gradients of `plain`. Both are pure functions."""
+
+    def __init__(self, name: str, quick: Callable[..., Any], plain: Callable[..., Any], on: bool = True) -> None:
+        super().__init__(name, on)
+        self._quick, self._plain, self._passed = quick, plain, set[bool]()
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.on:
+            learning = torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in arguments)
+            if learning not in self._passed:
+                with self.trying():
+                    require_close(*(_results(one, arguments, learning) for one in (self._quick, self._plain)))
+                    self._passed.add(learning)
+        if self.on:
+            with self.trying(torch._dynamo.exc.TorchDynamoException):  # a new shape is compiled anew
+                return self._quick(*arguments)
+        return self._plain(*arguments)
+
+
+def _results(function: Callable[..., Any], arguments: Sequence[Any], learning: bool) -> list[Tensor]:
+    """The outputs and the inputs' gradients, apart from the caller's graph and from its activation checkpoint."""
+    copies = [one.detach().requires_grad_(one.requires_grad) if isinstance(one, Tensor) else one for one in arguments]
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        result = function(*copies)
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        if not learning:
+            return outputs
+        generator = torch.Generator(outputs[0].device).manual_seed(0)
+        loss = sum((one * torch.randn(one.shape, generator=generator, device=one.device)).sum() for one in outputs)
+        inputs = [one for one in copies if getattr(one, "requires_grad", False)]
+        return [*(one.detach() for one in outputs), *torch.autograd.grad(loss, inputs)]
