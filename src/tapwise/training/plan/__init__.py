@@ -1,0 +1,1 @@
+"""Works out the memory that a recipe takes, from its models' configs."""
