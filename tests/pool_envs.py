@@ -54,6 +54,23 @@ class Fated(SimEnv, BaseEnv):
         logging.getLogger("tapwise.mine").warning("closed a device" if hasattr(self, "steps") else "closed unused")
 
 
+class Graded(SimEnv):
+    """Seed 0 starts solved. Otherwise an agent that acts scores a tenth of the seed."""
+
+    success_threshold = 0.7
+
+    def __init__(self):
+        super().__init__()
+        self.start_check = "replay"
+
+    async def reset(self, task):
+        self.seed = task.seed
+        return await super().reset(task)
+
+    async def score(self):
+        return self.seed / 10 * (len(self.session.actions) > 1) if self.seed else 1.0
+
+
 class Deadly(SimEnv):
     def __init__(self):
         if ray.get_runtime_context().get_actor_id():

@@ -195,12 +195,13 @@ def test_nothing_in_the_analysis_moves_the_verdict(text, given_verdict):
         ([YES, NO, YES], 1, 1),
         ([NO, NO, YES], 1, 0),
         ([YES, NO, "unsure"], 1, None),
-        ([YES, (500, {}), "unsure"], 1, 1),
-        ([YES, (500, {}), "unsure"], 2, None),
+        ([YES, (500, {}), (500, {})], 1, None),
+        ([YES, (500, {}), YES], 1, 1),
+        ([YES, (500, {}), YES], 3, None),
         ([HANG_UP, OVERFLOW, (400, {})], 1, None),
     ],
 )
-def test_the_majority_of_given_verdicts_decides(answers, min_votes, reward):
+def test_the_majority_of_the_panel_decides(answers, min_votes, reward):
     with serving(lambda body: answers[int(body["model"])]) as server:
         models = [{"policy": server.url, "model_name": name, "retries": 0, "probe": False} for name in "012"]
         judged = asyncio.run(judge_of(*models, min_votes=min_votes).score(episode()))

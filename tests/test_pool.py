@@ -42,6 +42,8 @@ class Taps:
 class Device(BaseEnv):
     """Three steps to an episode. `before(device, call, seed)` may wait or raise."""
 
+    start_check = "none"  # the tests count its resets
+
     def __init__(self, index, before, log):
         self.index, self.before, self.log = index, before, log
 

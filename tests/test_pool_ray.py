@@ -66,6 +66,13 @@ def whole(episodes):
     return all(episode.reward == 1 and episode.details["steps"] == len(episode.steps) for episode in episodes)
 
 
+def test_thresholds_and_solved_starts_hold_on_workers(cluster):
+    placing = ClusterSettings(address=cluster.address)
+    with Pool(EnvSettings(name="pool_envs:Graded", devices=1), cluster=placing) as pool:
+        episodes = pool.run(EXPERT, [JOBS[seed] for seed in (0, 6, 7)])
+    assert [(one.reward, one.success) for one in episodes] == [(None, False), (0.6, False), (0.7, True)]
+
+
 def test_a_simulator_gives_the_same_batches_and_episodes_as_in_process(cluster, monkeypatch):
     from pool_envs import Unreadable
 

@@ -7,13 +7,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from tapwise.cli.options import Out, tables_of
+from tapwise.cli.options import CoordinateSetting, Out, SwipeSetting, tables_of
 from tapwise.core import ConfigError
 
 app = typer.Typer()
 
 ImageRoot = Annotated[Path | None, Option(help="Where to find the screenshots.")]
-Swipes = Annotated[str, Option(help="How the file stores swipes; see `data validate`.")]
 
 
 @app.command()
@@ -27,7 +26,8 @@ def judge(
         list[str] | None, Option("--model-name", help="One for each --policy, or several judges at one URL.")
     ] = None,
     image_root: ImageRoot = None,
-    swipes: Swipes = "finger",
+    swipes: SwipeSetting = "auto",
+    coordinates: CoordinateSetting = "auto",
     max_workers: Annotated[int, Option(min=1, help="Episodes in flight.")] = 8,
     sets: Annotated[
         list[str] | None,
@@ -43,7 +43,7 @@ def judge(
         if "models" in table:
             raise ConfigError("name the judges with --policy, --model-name and policy keys, or judge.models; not both")
         table["models"] = [tables["policy"] | model for model in _models(policies or [], model_names or [])]
-    _show(judge_run(run, out, table, image_root, swipes.lower(), max_workers))
+    _show(judge_run(run, out, table, image_root, swipes, max_workers, coordinates))
 
 
 def _models(policies: list[str], names: list[str]) -> list[dict[str, Any]]:
@@ -83,7 +83,8 @@ def judge_export(
     out: Out,
     labels: Annotated[str, Option(help="checker, vote, or any: the checker's if there is one.")] = "any",
     image_root: ImageRoot = None,
-    swipes: Swipes = "finger",
+    swipes: SwipeSetting = "auto",
+    coordinates: CoordinateSetting = "auto",
 ) -> None:
     """Write labelled traces, and a recipe that fine-tunes a judge on them."""
     from rich.console import Console
@@ -91,7 +92,7 @@ def judge_export(
 
     from tapwise.evaluation.judge.export import RECIPE, export_traces
 
-    summary = export_traces(runs, out, labels.lower(), image_root, swipes.lower())
+    summary = export_traces(runs, out, labels.lower(), image_root, swipes, coordinates)
     table = Table("split", "traces", "successes", "failures", "checker-labelled", "model-labelled")
     for split, counts in summary["splits"].items():
         table.add_row(split, *map(str, counts.values()))

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _MEASURES = {"success": "success", "sub_sr": "Sub-SR", "rrr": "RRR", "ror": "ROR"}
-_LOSSES = {"server_errors": "server errors", "no_verdict": "no verdict"}
+_LOSSES = {"server_errors": "server errors", "no_verdict": "no verdict", "starts_solved": "start solved"}
 
 
 def show(rows: list[dict[str, Any]], heading: str) -> None:
     """A line for each row, then the last one's breakdowns."""
     last, losses = rows[-1], [key for key in _LOSSES if any(row.get(key) for row in rows)]
-    _print([{heading: row["name"]} | _cells(row, losses) for row in rows])
+    partial = any(row.get("mean_score", row["success"]) != row["success"] for row in rows if row["episodes"])
+    _print([{heading: row["name"]} | _cells(row, losses, partial) for row in rows])
     if sop := last.get("sop"):
         print(f"PG, TSR and Score: {sop['episodes']} recorded episodes, rule {sop['rule']}")
     for key in ("app", "difficulty"):
@@ -30,10 +31,11 @@ def show(rows: list[dict[str, Any]], heading: str) -> None:
         print(f"The other rows are published figures; summary.json has their sources.{caution}")
 
 
-def _cells(row: dict[str, Any], losses: list[str]) -> dict[str, Any]:
+def _cells(row: dict[str, Any], losses: list[str], partial: bool) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     if row["episodes"]:
         cells = {"success": row["success"], "95% interval": "{:.3f} to {:.3f}".format(*row["interval"])}
+        cells |= {"mean score": row.get("mean_score", "")} if partial else {}
         cells["episodes"] = row["episodes"]
         cells |= {} if "sop" in row else {"device errors": row["env_errors"]}
         cells |= {_LOSSES[key]: row.get(key, 0) for key in losses}

@@ -1,11 +1,12 @@
 """The `view` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from tapwise.cli.options import CoordinateSetting, SwipeSetting
 from tapwise.core import ConfigError
 
 app = typer.Typer()
@@ -20,7 +21,8 @@ def view(
     episode: Annotated[str | None, Option(help="For --gif: its id on the page, or its number. Default: 1.")] = None,
     image_root: Annotated[Path | None, Option(help="Where screenshots are that lie outside DIR.")] = None,
     dialect: Annotated[str | None, Option(help="Show prompts in this dialect. By default, the run's.")] = None,
-    swipes: Annotated[str, Option(help="How the file stores swipes; see `data validate`.")] = "finger",
+    swipes: SwipeSetting = "auto",
+    coordinates: CoordinateSetting = "auto",
     host: str = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 0,
     browser: Annotated[bool, Option("--open", help="Open the page in a browser.")] = False,
@@ -30,8 +32,7 @@ def view(
 
     if episode and not gif:
         raise ConfigError("--episode chooses what --gif FILE draws; give both")
-    stored_as: Any = swipes
-    site = viewer.Site(path, compare, image_root, dialect, stored_as)
+    site = viewer.Site(path, compare, image_root, dialect, swipes, coordinates)
     if export:
         viewer.write_report(site, export)
         print(export)

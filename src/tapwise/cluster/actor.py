@@ -29,6 +29,7 @@ class Seen:
     observation: Observation
     changed: bool  # if not, its screenshot is empty, and the driver keeps the last
     expert: Reply | Exception | None = None
+    passwords: Sequence[str] = ()
 
 
 @dataclass
@@ -142,4 +143,5 @@ class DeviceActor:
         packed = pack() if math.prod(shot.size) < _SMALL_PIXELS else await asyncio.to_thread(pack)
         held.digest = shot.digest
         sent = replace(observation, screenshot=Screenshot(b"") if packed is None else packed)
-        return Seen(sent, packed is not None, await self.expert(key) if expert else None)
+        passwords = getattr(held.env, "passwords", ()) if isinstance(held.env, BaseEnv) and held.env.physical else ()
+        return Seen(sent, packed is not None, await self.expert(key) if expert else None, passwords)

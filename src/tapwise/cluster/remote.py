@@ -1,6 +1,6 @@
 """An environment that lives in an actor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ class RemoteEnv:
     has_hooks: bool
     asked_expert: set[int]  # shared: holds the id of a policy that wants the expert's reply with each observation
     policy: int
+    passwords: Sequence[str] = ()
     _seen: Seen = field(init=False)
 
     def templates(self) -> Mapping[str, int]:
@@ -33,10 +34,12 @@ class RemoteEnv:
 
     async def step(self, reply: Reply) -> Observation:
         """A generation holds its prompt's screenshots, which must not travel back."""
+        if reply.action and reply.action.name == "type":  # until the actor says otherwise, since the call may fail
+            self.passwords = [*self.passwords, reply.action.text or ""]
         seen = await self.worker.call("step", self.key, replace(reply, generation=None), self._wants_expert)
         if not seen.changed:
             seen = replace(seen, observation=replace(seen.observation, screenshot=self._seen.observation.screenshot))
-        self._seen = seen
+        self._seen, self.passwords = seen, seen.passwords
         return self._seen.observation
 
     async def score(self) -> float:

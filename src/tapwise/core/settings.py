@@ -11,8 +11,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from tapwise.core.errors import ConfigError
 from tapwise.core.records import FORMAT_VERSION, read_record, version_problem
+from tapwise.core.redaction import redact
 
 _RECORD = "tapwise.json"
+_MAY_HOLD_KEYS = re.compile(r"_env$|\b(args|command|environment)\b")  # their values are never quoted
 
 
 def record_settings(folder: Path, **tables: dict[str, Any]) -> None:
@@ -82,8 +84,8 @@ class Settings(BaseModel):
             for problem in error.errors():
                 where = ".".join(map(str, problem["loc"]))
                 text = problem["msg"].removeprefix("Value error, ")
-                if problem["type"] not in ("value_error", "missing"):
-                    text += f", not {problem['input']!r:.60}"
+                if problem["type"] not in ("value_error", "missing") and not _MAY_HOLD_KEYS.search(where):
+                    text += f", not {redact({where: problem['input']})[where]!r:.60}"
                 key = ".".join([*map(str, problem["loc"]), *re.findall(r"unknown key '(.*?)'", text)[:1]])
                 place = f"{source}:{line_of[key]}" if line_of and key in line_of else source
                 lines.append(": ".join(filter(None, [place, where, text])))

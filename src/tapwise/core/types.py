@@ -35,6 +35,7 @@ class Observation:
 class Message:
     role: str
     parts: tuple[str | Screenshot, ...]
+    thinking: bool | None = None  # on a prompt's last message: the chat template's switch for the reply
 
 
 Prompt = tuple[Message, ...]
@@ -69,6 +70,7 @@ class Reply:
     final: bool = False  # an `answer` that also declares the task done
     mistake: bool = False  # made on purpose, to show its repair; not to be imitated
     prompt_checksum: str = field(default="", compare=False, repr=False)  # where no `generation` holds the prompt
+    cut: bool = field(default=False, compare=False)  # it reached the token limit
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,7 @@ class Episode:
     source: str = ""  # file and line, if it was read from one
     details: Mapping[str, Any] = field(default_factory=dict, hash=False)  # JSON from the environment or the judge
     threshold: float = 1.0  # the lowest reward that is a success
+    id: str = field(default="", compare=False)  # its file's `episode_id`
 
     @property
     def success(self) -> bool:

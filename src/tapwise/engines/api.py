@@ -1,10 +1,11 @@
 """What vLLM and SGLang have in common, as their clients see them."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from tapwise.core import ServerError
+from tapwise.core import ConfigError, ServerError
 from tapwise.engines.link import Link
 
 SERVED_NAME = "policy"
@@ -50,6 +51,7 @@ class Sampled:
 
 class Api(Protocol):
     name: str
+    oldest: tuple[int, int, int]  # the first release that has all that is used here
     generate_route: str
     adapter_prefix: str  # of the routes that load and unload adapters
 
@@ -83,6 +85,18 @@ class Api(Protocol):
 
     async def wake(self, link: Link) -> None:
         """Harmless if it is awake."""
+
+
+def needs(api: Api) -> str:
+    return f"tapwise needs {api.name} {'.'.join(map(str, api.oldest))} or later"
+
+
+def refuse_old(api: Api, server: str, version: str) -> None:
+    """A build with no release number passes, as `tapwise serve` does. One from untagged source calls itself 0.0.0."""
+    if (found := re.match(r"(\d+)\.(\d+)\.(\d+)", version)) and (0, 0, 0) < tuple(
+        map(int, found.groups())
+    ) < api.oldest:
+        raise ConfigError(f"{server} runs {api.name} {version:.60}, and {needs(api)}")
 
 
 def field(reply: Any, name: str, link: Link) -> Any:

@@ -1,6 +1,6 @@
 """Runs a server for as long as its own standard input stays open, so that the server cannot outlive the driver.
 
-It prints the server's pid. The server's output goes to its standard error, with the token blanked.
+It prints the server's pid. The server's output goes to its standard error, with its token and keys blanked.
 """
 
 import os
@@ -13,6 +13,8 @@ from contextlib import suppress
 from typing import IO
 
 import psutil
+
+from tapwise.core.redaction import secrets_in
 
 _GRACE, _LOOK_EVERY = 5.0, 1.0  # seconds
 
@@ -58,10 +60,12 @@ def end(group: int, known: set[psutil.Process]) -> None:
             time.sleep(0.02)
 
 
-def _copy(output: IO[bytes], token: bytes) -> None:
+def _copy(output: IO[bytes], secrets: list[bytes]) -> None:
     for line in output:
+        for secret in secrets:
+            line = line.replace(secret, b"***")
         with suppress(OSError):  # a full disk must not stop the server
-            os.write(2, line.replace(token, b"***"))
+            os.write(2, line)
 
 
 def main(token_env: str, *command: str) -> None:
@@ -70,7 +74,8 @@ def main(token_env: str, *command: str) -> None:
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
     )
     known = {psutil.Process(server.pid)}
-    copier = threading.Thread(target=_copy, args=(server.stdout, os.fsencode(os.environ[token_env])), daemon=True)
+    secrets = [os.fsencode(secret) for secret in (os.environ[token_env], *secrets_in(command))]
+    copier = threading.Thread(target=_copy, args=(server.stdout, secrets), daemon=True)
     listener = threading.Thread(target=os.read, args=(0, 1), daemon=True)  # it ends when the input closes
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -42,11 +43,17 @@ def _own_arguments(launch: Launch) -> list[str]:
     return [str(launch.folder), "--allow-reload", "--device", launch.device, *limits]
 
 
+def _api_key(settings: RolloutSettings) -> str | None:
+    """One on the command line outranks the server's variable, so requests must carry it."""
+    words = [part for word in (*settings.command, *settings.args) for part in word.split("=", word.startswith("--"))]
+    return next((value for flag, value in pairwise(words) if flag in ("--api-key", "--api_key")), None)
+
+
 class Process:
     """`start` and `stop` block, and may be called from any thread."""
 
     def __init__(self, settings: RolloutSettings, api: Api, launch: Launch, index: int, logs: Path) -> None:
-        self.name, self.token = f"{api.name} replica {index}", secrets.token_urlsafe(32)
+        self.name, self.token = f"{api.name} replica {index}", _api_key(settings) or secrets.token_urlsafe(32)
         self._log = logs / f"{api.name}-{index}.log"
         command, own = program(settings), settings.launch == "tapwise"
         self._command, self._args = command + (_own_arguments if own else api.arguments)(launch), settings.args

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import math
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from tapwise.core import ConfigError, ServerError, TapwiseError
 from tapwise.core.inputs import read_key
-from tapwise.engines.api import Api, Request, Sampled
+from tapwise.engines.api import Api, Request, Sampled, needs, refuse_old
 from tapwise.engines.link import SHORT_CONTEXT, Link, UnansweredError
 from tapwise.engines.process import Process
 from tapwise.engines.settings import RolloutSettings
@@ -155,32 +156,38 @@ class Replica:
         if self._process:
             self._link.url = await asyncio.to_thread(self._process.start)
         if self._process or self._version is None:
-            await self._wait_for_start()
+            version = await self._wait_for_start()
         else:
-            await self._probe()
-        version = await self._api.version(self._link)
+            version = await self._greet()
         if not self._process:
             await self._api.check(self._link)
             await self._api.wake(self._link)  # an earlier driver may have left it asleep
         self._asleep = False
         await self._load(with_base=not self._process)
         log.info("%s is %s: version %s", self.name, "back" if self._version else "ready", version)
-        self._version, self.problem = str(version), None
+        self._version, self.problem = version, None
         self._changes.notify()
 
-    async def _wait_for_start(self) -> None:
+    async def _greet(self) -> str:
+        """Its version comes first: an old server may lack the probe's routes, and a POST may end it."""
+        version = str(await self._promptly(self._api.version(self._link)))
+        refuse_old(self._api, self.name, version)
+        await self._probe()
+        return version
+
+    async def _wait_for_start(self) -> str:
         last = None
         with suppress(TimeoutError):
             async with patience(self._settings.start_timeout):
                 while not self._process or self._process.running:
                     try:
-                        return await self._probe()
+                        return await self._greet()
                     except UnansweredError as error:
                         if not (last or self._process):
                             log.info("waiting for %s to answer", self.name)
                         last = error
                     await asyncio.sleep(2 * FIRST_PAUSE)
-                raise ServerError(f"{self.name} ended as it started. {self._process.last_words()}")
+                raise ServerError(f"{self.name} ended as it started ({needs(self._api)}). {self._process.last_words()}")
         words = self._process.last_words() if self._process else last or ""
         raise ServerError(f"{self.name} was not up within {self._settings.start_timeout:g} s. {words}")
 
@@ -206,13 +213,16 @@ class Replica:
                 await self._load(with_base=False)
             self._changes.notify()
 
-    async def _probe(self) -> None:
-        asked = self._probes_asked
+    async def _promptly(self, question: Awaitable[str]) -> str:
         try:
             async with patience(self._settings.health_timeout):
-                label = await self._api.probe(self._link)
+                return await question
         except TimeoutError:
             raise UnansweredError(f"{self.name} failed to answer within {self._settings.health_timeout:g} s") from None
+
+    async def _probe(self) -> None:
+        asked = self._probes_asked
+        label = await self._promptly(self._api.probe(self._link))
         if self.weights and label != self.weights.label:
             raise self._other_weights({label}, self.weights)
         if asked > self._probes_passed:

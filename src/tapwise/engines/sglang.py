@@ -10,6 +10,7 @@ from tapwise.engines.link import Link
 
 class Sglang:
     name, generate_route, adapter_prefix = "sglang", "/generate", ""
+    oldest = 1, 0, 1  # 0.5.23 exits when it is woken while awake
 
     def arguments(self, launch: Launch) -> list[str]:
         flags = f"""

@@ -15,6 +15,7 @@ _FLUSH_PAUSES = (0.0, 0.1, 0.5, 2.0)  # seconds
 
 class Vllm:
     name, generate_route, adapter_prefix = "vllm", "/inference/v1/generate", "/v1"
+    oldest = 0, 35, 0
 
     def arguments(self, launch: Launch) -> list[str]:
         flags = f"""

@@ -50,6 +50,7 @@ class BaseEnv:
     tree_need: TreeNeed = "optional"  # set before each episode. Only `required` makes a failed dump a device error
     goal_identifies = False  # whether an episode with an evaluation instance's goal counts as that instance
     instant = False  # whether it answers at once, so that a batch can wait for every device, and so repeats
+    physical = False  # whether it may be someone's phone. Then what is recorded is private, with `passwords` masked
 
     def apps_of(self, templates: Sequence[str], split: Split) -> dict[str, str]:
         """Those that have instances in the split, each with its app: by default, what comes before its first dot."""

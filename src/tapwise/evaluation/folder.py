@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from tapwise.core import ConfigError, DataError, Episode
+from tapwise.core import ConfigError, DataError, Episode, StopReason
 from tapwise.core.files import atomic, claimed, resumable, write_json
+from tapwise.core.privacy import PHYSICAL, make_private
+from tapwise.core.records import read_record, version_problem
+from tapwise.core.redaction import redact
 from tapwise.core.settings import flatten
 from tapwise.data.writing import append_episodes
 
@@ -25,11 +28,24 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
+def without_secrets(record: dict[str, Any]) -> dict[str, Any]:
+    """Only the tables that users fill are searched: a template may well be named `notes.pin`."""
+    return record | {key: redact(record[key]) for key in ("env", "policy", "judge") if key in record}
+
+
+def _never_asked(row: dict[str, Any]) -> bool:
+    """Not even its first prompt fitted. The server may have more room by now."""
+    return row.get("stop_reason") == StopReason.PROMPT_TOO_LONG and not row["steps"]
+
+
 class Results(Generic[T]):
     """`results` has what `digest` keeps of the latest line of each numbered episode. It is all that scoring reads."""
 
-    def __init__(self, out: Path, digest: Callable[[dict[str, Any]], T]) -> None:
-        self.out, self._path, self._digest = out, out / EPISODES, digest
+    def __init__(
+        self, out: Path, digest: Callable[[dict[str, Any]], T], stands: Callable[[dict[str, Any]], bool] = bool
+    ) -> None:
+        """A scored line of an earlier call is played again unless it `stands`."""
+        self.out, self._path, self._digest, self._stands = out, out / EPISODES, digest, stands
         self.results: dict[int, T] = {}
         self.scored: set[int] = set()  # a lost episode is played again by a rerun
         self._offsets: dict[int, int] = {}
@@ -45,18 +61,24 @@ class Results(Generic[T]):
         """The episodes with no score. Those that were lost before come last, so that they cannot block the rest."""
         return sorted(set(range(count)) - self.scored, key=lambda index: (index in self.results, index))
 
+    def stored(self) -> dict[str, Any]:
+        """The settings under which an earlier call played, if it played anything."""
+        records = {name: read_record(self.out / name) for name in (_SETTINGS, SUMMARY) if (self.out / name).exists()}
+        return records[_SETTINGS] if self._path.exists() and self._path.stat().st_size else {}
+
     def begin(self, settings: dict[str, Any]) -> None:
         """Read what an earlier call left, unless it was scored under other settings."""
-        if self._path.exists() and self._path.stat().st_size:
-            self._agree(json.loads(json.dumps({"written_by": _MARK, **settings})))
+        settings = without_secrets(settings)
+        if stored := self.stored():
+            self._agree(without_secrets(stored), json.loads(json.dumps({"written_by": _MARK, **settings})))
         write_json(self.out / _SETTINGS, {"written_by": _MARK, **settings})
         self._path.touch()
-        self._read_on()
+        self._read_on(lambda row: self._stands(row) and not _never_asked(row))
         os.truncate(self._path, self._size)  # a last line may be half written
         (self.out / SUMMARY).unlink(missing_ok=True)
 
-    def _agree(self, settings: dict[str, Any]) -> None:
-        old, new = dict(flatten(json.loads((self.out / _SETTINGS).read_bytes()))), dict(flatten(settings))
+    def _agree(self, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+        old, new = dict(flatten(stored)), dict(flatten(settings))
         # A key that only the new settings have came with a later release, unless the user chose it.
         keys = [*old, *(key for key in new if key not in old and key.startswith("env.options."))]
         if changed := [f"  {k}: {old.get(k)!r:.80} -> {new.get(k)!r:.80}" for k in keys if old.get(k) != new.get(k)]:
@@ -64,10 +86,12 @@ class Results(Generic[T]):
             raise ConfigError("\n".join([heading, *changed[:20]]))
 
     def add(self, index: int, episode: Episode, **fields: Any) -> None:
+        if episode.details.get(PHYSICAL):
+            make_private(self.out)
         append_episodes(self._path, [episode], index=index, **fields)
         self._read_on()
 
-    def _read_on(self) -> None:
+    def _read_on(self, stands: Callable[[dict[str, Any]], bool] = bool) -> None:
         with self._path.open("rb") as file:
             file.seek(self._size)
             for line in file:
@@ -75,10 +99,13 @@ class Results(Generic[T]):
                     break
                 self._lines += 1
                 try:
-                    row = json.loads(line)
+                    if newer := version_problem(row := json.loads(line)):
+                        raise DataError(f"{self._path}:{self._lines}: {newer}")
                     self.results[row["index"]], self._offsets[row["index"]] = self._digest(row), self._size
-                    self.scored.update([] if row["reward"] is None else [row["index"]])
-                except (ValueError, LookupError, TypeError, RecursionError):
+                    (self.scored.add if row["reward"] is not None and stands(row) else self.scored.discard)(
+                        row["index"]
+                    )
+                except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                     problem = "this is not a line that tapwise wrote; remove it, and its episode is played again"
                     raise DataError(f"{self._path}:{self._lines}: {problem}") from None
                 self._size += len(line)
@@ -89,5 +116,5 @@ class Results(Generic[T]):
             for _, offset in sorted(self._offsets.items()):
                 source.seek(offset)
                 target.write(source.readline())
-        write_json(self.out / SUMMARY, summary)
+        write_json(self.out / SUMMARY, summary := without_secrets(summary))
         return json.loads(json.dumps(summary))

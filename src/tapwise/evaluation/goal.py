@@ -1,19 +1,24 @@
 """One goal on one device, from whatever is on its screen."""
 
 import asyncio
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tapwise.core import ConfigError, EnvError, Episode, Reply, ServerError, Step, StopReason, Task
-from tapwise.core.files import write_json
+from tapwise.core.files import atomic, write_json
+from tapwise.core.privacy import PHYSICAL, Masker, make_private
+from tapwise.core.records import FORMAT_VERSION
 from tapwise.core.types import Turn
 from tapwise.data.writing import append_episodes, store_screenshot
 from tapwise.envs.adb.env import AdbEnv
 from tapwise.envs.adb.server import parse_address
 from tapwise.envs.settings import EnvSettings
-from tapwise.evaluation.folder import EPISODES, SUMMARY
+from tapwise.evaluation.folder import EPISODES, SUMMARY, without_secrets
 from tapwise.evaluation.scores import versions
 from tapwise.policies import load_policy
 from tapwise.policies.base import Policy
@@ -32,20 +37,52 @@ class _DeclinedError(Exception):
 
 
 class _Asker:
-    """Keeps the steps too, since the loop returns none when it is cut short."""
+    """Keeps the steps too, since the loop returns none when it is cut short. Each is saved before it is taken."""
 
-    def __init__(self, policy: Policy, show: Callable[[int, Step], object], approve: Callable[[], bool] | None) -> None:
-        self._policy, self._show, self._approve = policy, show, approve
+    def __init__(
+        self,
+        policy: Policy,
+        env: AdbEnv,
+        show: Callable[[int, Step], object],
+        approve: Callable[[], bool] | None,
+        save: Callable[[Episode, str], object],
+    ) -> None:
+        self._policy, self._env, self._show, self._approve, self._save = policy, env, show, approve, save
         self.steps: list[Step] = []
 
     async def __call__(self, turn: Turn) -> Reply | None:
         if reply := (await self._policy.act([turn]))[0]:
+            await self._env.note_password(reply)
             self._show(len(self.steps) + 1, step := Step(turn.observation, reply))
             acts = reply.action and reply.action.name not in ("answer", "terminate")
             if acts and self._approve and not self._approve():
                 raise _DeclinedError
             self.steps.append(step)
+            self._save(Episode(self._env.goal, tuple(self.steps), None, env="adb", error="unfinished"), "unfinished")
         return reply
+
+
+@contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """SIGTERM and SIGHUP act as Ctrl-C, and end the process after the block, unless they are ignored or handled."""
+    received: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # a closing terminal sends several
+            raise KeyboardInterrupt
+
+    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    ours = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in ours:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in ours:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def run_goal(
@@ -65,6 +102,7 @@ def run_goal(
 
     `device` is an address, and may be left out if there is only one. `show` sees each step before it is carried out.
     On a physical phone `approve` is then asked, unless `yes`; with neither, the phone is refused.
+    Only its owner can read `out`, and text typed into a password field is masked there.
     """
     out, chosen = Path(out), PolicyOptions.parse(options or {}, "policy")
     if not (goal.strip() and max_steps >= 1 and 0 <= temperature < 1e6):
@@ -75,7 +113,21 @@ def run_goal(
     settings = EnvSettings.parse(table, "env")
     env: Any = settings.model_copy(update={"options": settings.options | {"physical": True}}).make()
     env.goal = goal
-    with asyncio.Runner() as runner:
+
+    def save(episode: Episode, ended: str) -> dict[str, Any]:
+        mask = Masker(env.passwords)
+        episode = mask.episode(replace(episode, details={PHYSICAL: True} if physical else {}))
+        summary = {"format_version": FORMAT_VERSION, "goal": mask(goal), "device": env.device.address}
+        summary |= {"physical": physical, "ended": ended, "steps": len(episode.steps), "success": None}
+        summary |= {"error": episode.error, "declared": env.declared, "answer": mask(env.answer)}
+        summary |= {"max_steps": max_steps, **without_secrets(described)}
+        summary["last_screenshot"] = store_screenshot(out, env.observation.screenshot)
+        with atomic(out / EPISODES) as partial:
+            append_episodes(partial, [episode])
+        write_json(out / SUMMARY, summary)
+        return summary
+
+    with _signals_interrupt(), asyncio.Runner() as runner:
         try:
             runner.run(env.connect())
             physical = not env.device.is_emulator
@@ -87,16 +139,12 @@ def run_goal(
             agent = load_policy(policy, temperature, options=chosen)
             env.tree_need = agent.tree_need
             out.mkdir(parents=True, exist_ok=True)
-            ask = _Asker(agent, show, approve if physical and not yes else None)
+            make_private(out)
+            described = {"policy": agent.describe(), "env": {"options": settings.options}, "versions": versions()}
+            ask = _Asker(agent, env, show, approve if physical and not yes else None, save)
             episode, ended, failure = _play(runner, env, ask, max_steps)
-            summary = {"format_version": 1, "goal": goal, "device": env.device.address, "physical": physical}
-            summary |= {"ended": ended, "steps": len(episode.steps), "success": None, "error": episode.error}
-            summary |= {"declared": env.declared, "answer": env.answer, "max_steps": max_steps}
-            summary |= {"policy": agent.describe(), "env": {"options": settings.options}, "versions": versions()}
             if episode.steps or not failure:
-                summary["last_screenshot"] = store_screenshot(out, env.observation.screenshot)
-                append_episodes(out / EPISODES, [episode])
-                write_json(out / SUMMARY, summary)
+                summary = save(episode, ended)
         finally:
             runner.run(env.close())
     if failure:

@@ -1,19 +1,24 @@
 """Plays a policy on fresh instances and keeps what happened."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tapwise.cluster.settings import ClusterSettings
-from tapwise.core import ConfigError, Episode, Task
+from tapwise.core import ConfigError, Episode, StopReason, Task
 from tapwise.core.progress import progress_bar
+from tapwise.core.records import FORMAT_VERSION
+from tapwise.core.redaction import hiding
 from tapwise.core.seeds import SEEDS, Split, derive_seed
 from tapwise.core.settings import flatten, suggest
+from tapwise.core.types import reaches
 from tapwise.data.writing import append_episodes
 from tapwise.envs.settings import PLACEMENT, EnvSettings
-from tapwise.evaluation.folder import Results
+from tapwise.evaluation.folder import EPISODES, Results
 from tapwise.evaluation.judge import JudgeSettings, make_judge
+from tapwise.evaluation.judge.panel import has_majority
 from tapwise.evaluation.scores import Outcome, summarise, versions
 from tapwise.policies import load_policy
 from tapwise.policies.base import Policy
@@ -29,12 +34,26 @@ def _job(task: Task) -> tuple[Task, int]:
     return task, derive_seed(task.template, task.seed, "play")
 
 
+def _refuse_mostly_lost(outcomes: Sequence[Outcome]) -> None:
+    refuse_mostly_lost([(outcome.stop, outcome.error) for outcome in outcomes if outcome.lost], len(outcomes))
+
+
+def _none_fitted(outcomes: Sequence[Outcome]) -> bool:
+    return all(one.lost or (one.stop == StopReason.PROMPT_TOO_LONG and not one.steps) for one in outcomes)
+
+
 def _scores(pool: Pool, outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    report = pool.hooks.report([(outcome.success, outcome.details) for outcome in outcomes if not outcome.lost])
+    scored = [outcome for outcome in outcomes if not outcome.lost]
+    if _none_fitted(outcomes):
+        raise ConfigError(
+            f"no prompt of {len(scored)} episodes fitted the model's context, so there is no score. "
+            "Lower dialect.max_pixels, or raise max_prompt_tokens or the server's context length"
+        )
+    report = pool.hooks.report([(outcome.success, outcome.details) for outcome in scored])
     own = pool.envs[0].templates() if report else {}
     if report and any(budget < own[name] for name, budget in pool.budgets.items()):
         report["standard_suite"] = False
-    return summarise(outcomes) | ({"benchmark": report} if report else {})
+    return summarise(outcomes) | {"success_threshold": pool.threshold} | ({"benchmark": report} if report else {})
 
 
 def play(
@@ -42,13 +61,20 @@ def play(
 ) -> dict[str, Any]:
     """One episode of each task, appended to `path` with `fields`. Returns the scores."""
     outcomes: list[Outcome] = []
-    size = _WAVES * pool.settings.size
+    size, wave = _WAVES * pool.settings.size, dict[int, Episode]()
     with progress_bar(label, len(tasks)) as bar:
+
+        def keep(job: int, episode: Episode) -> None:
+            wave[job] = episode
+            bar.advance()
+
         for start in range(0, len(tasks), size):
-            episodes = pool.run(policy, [_job(task) for task in tasks[start : start + size]], bar.advance)
+            pool.stream(policy, [_job(task) for task in tasks[start : start + size]], keep)
+            episodes = [wave.pop(job) for job in sorted(wave)]
+            outcomes += map(Outcome.of, episodes)
+            _refuse_mostly_lost(outcomes)
             if path:
                 append_episodes(path, episodes, **fields)
-            outcomes += map(Outcome.of, episodes)
     return _scores(pool, outcomes)
 
 
@@ -67,9 +93,9 @@ def evaluate(
     """Write `episodes.jsonl`, the screenshots and `summary.json` to `out`, and return the summary.
 
     `env` is an environment's name or a recipe's `[env]` table, and `judge` its `[judge]` table. `options` are the
-    policy's, such as `dialect` and `model_name`. `episodes` is 120 by default, or a benchmark's own list. With
-    `split="train"` the output is training data. The same call again plays only the episodes that have no score.
-    `cluster` is a `[cluster]` table, whose `address` puts the devices on Ray.
+    policy's, such as `dialect` and `model_name`. By default `episodes` is 120, rounded up to whole passes over the
+    templates, or a benchmark's own list. With `split="train"` the output is training data. The same call again plays
+    only the episodes that have no score. `cluster` is a `[cluster]` table, whose `address` puts the devices on Ray.
     """
     settings = EnvSettings.parse({"name": env} if isinstance(env, str) else env, "env")
     chosen, judging = PolicyOptions.parse(options or {}, "policy"), JudgeSettings.parse(judge or {}, "judge")
@@ -78,11 +104,24 @@ def evaluate(
     if not ((episodes is None or 1 <= episodes <= 10**7) and 0 <= temperature < 1e6):
         raise ConfigError("episodes must be from 1 to 10,000,000, and the temperature at least 0")
     placing = ClusterSettings.parse(cluster or {}, "cluster")
-    folder = Results(Path(out), Outcome.read)
-    with Pool(settings, judge=make_judge(judging), cluster=placing) as pool, folder.locked():
+
+    def stands(row: dict[str, Any]) -> bool:
+        return row["is_successful"] == reaches(row["reward"], pool.threshold) and has_majority(row.get("details", {}))
+
+    folder = Results(Path(out), Outcome.read, stands)
+    with (
+        hiding(settings.model_dump()),
+        Pool(settings, judge=make_judge(judging), cluster=placing) as pool,
+        folder.locked(),
+    ):
         tasks = pool.draw(split, episodes, seed)
+        if (stored := folder.stored()) and not stored.get("spread"):
+            pool.spread, spread = False, tasks
+            if (tasks := pool.draw(split, episodes, seed)) != spread:
+                log.warning("%s keeps the instances that it began with; a new folder spreads them over the apps", out)
         agent = load_policy(policy, temperature, options=chosen)
-        record: dict[str, Any] = {"format_version": 1, "split": split, "seed": seed, "step_limits": pool.budgets}
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION, "split": split, "seed": seed}
+        record |= {"spread": pool.spread, "step_limits": pool.budgets, "success_threshold": pool.threshold}
         record |= {"policy": agent.describe(), "judge": pool.judge.describe() if pool.judge else None}
         fixed = {key: value for key, value in flatten(settings.model_dump()) if key not in (*PLACEMENT, "retries")}
         folder.begin(record | {"count": len(tasks), "tasks": pool.hooks.fingerprint(), "env": fixed})
@@ -97,10 +136,11 @@ def evaluate(
 
             pool.stream(agent, [_job(tasks[index]) for index in left], keep, scored=len(tasks) - len(left))
         outcomes = [folder.results[index] for index in range(len(tasks))]
-        lost = [(outcome.stop, outcome.error) for outcome in outcomes if outcome.lost]
-        refuse_mostly_lost(lost, len(tasks))
-        if lost:
-            log.warning("%d episodes have no score (%s); the same command again plays them", len(lost), lost[0][1])
+        _refuse_mostly_lost(outcomes)
+        if _none_fitted(outcomes):  # no score is lost, and the folder is free for other settings
+            os.truncate(folder.out / EPISODES, 0)
+        elif lost := [outcome.error for outcome in outcomes if outcome.lost]:
+            log.warning("%d episodes have no score (%s); the same command again plays them", len(lost), lost[0])
         if reasons := pool.quarantined():
             record["quarantined"] = {device + 1: reason for device, reason in sorted(reasons.items())}
         return folder.finish(record | _scores(pool, outcomes) | {"env": settings.model_dump(), "versions": versions()})

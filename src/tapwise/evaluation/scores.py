@@ -15,6 +15,7 @@ _LOST = {
     StopReason.ENV_ERROR: "env_errors",
     StopReason.SERVER_ERROR: "server_errors",
     StopReason.NO_VERDICT: "no_verdict",
+    StopReason.STARTS_SOLVED: "starts_solved",
 }
 
 
@@ -22,6 +23,7 @@ class Outcome(NamedTuple):
     """What scoring needs of an episode, without its screenshots."""
 
     template: str
+    score: float
     success: bool
     false_claim: bool
     steps: int
@@ -35,13 +37,13 @@ class Outcome(NamedTuple):
 
     @classmethod
     def read(cls, row: dict[str, Any]) -> "Outcome":
-        facts = row["template"], row["is_successful"], row["false_claim"], len(row["steps"])
+        facts = row["template"], row["reward"] or 0, row["is_successful"], row["false_claim"], len(row["steps"])
         return cls(*facts, StopReason(row["stop_reason"]), row.get("error"), row.get("details", {}))
 
     @classmethod
     def of(cls, episode: Episode) -> "Outcome":
         template = episode.task.template if episode.task else ""
-        facts = template, episode.success, episode.false_claim, len(episode.steps)
+        facts = template, episode.reward or 0, episode.success, episode.false_claim, len(episode.steps)
         return cls(*facts, episode.stop, episode.error, episode.details)
 
 
@@ -58,7 +60,7 @@ def ratio_interval(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:
 
 
 def summarise(episodes: Sequence[Outcome]) -> dict[str, Any]:
-    """Lost episodes count as `env_errors`, `server_errors` or `no_verdict`, and nowhere else."""
+    """Lost episodes count as `env_errors`, `server_errors`, `no_verdict` or `starts_solved`, and nowhere else."""
     scored = [episode for episode in episodes if not episode.lost]
     outcomes = defaultdict(list)
     for episode in scored:
@@ -67,6 +69,7 @@ def summarise(episodes: Sequence[Outcome]) -> dict[str, Any]:
     return {
         "success": successes / len(scored),
         "interval": wilson_interval(successes, len(scored)),
+        "mean_score": fmean(episode.score for episode in scored),
         "episodes": len(scored),
         "templates": len(outcomes),
         **{name: sum(episode.stop == stop for episode in episodes) for stop, name in _LOST.items()},

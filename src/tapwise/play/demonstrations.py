@@ -5,8 +5,9 @@ from pathlib import Path
 
 from tapwise.core import ConfigError, Episode
 from tapwise.core.files import appending, claimed, sync, write_json
+from tapwise.core.records import FORMAT_VERSION, read_record
 from tapwise.data.lines import parse
-from tapwise.data.writing import FORMAT_VERSION, append_episodes, store_screenshot
+from tapwise.data.writing import append_episodes, store_screenshot
 from tapwise.evaluation.folder import EPISODES
 
 _MARKER = "play.json"
@@ -28,6 +29,8 @@ class Demonstrations:
     def _append(self, episodes: list[Episode]) -> None:
         try:
             with claimed(self._folder, _MARKER, self._refusal):
+                if (self._folder / _MARKER).exists():
+                    read_record(self._folder / _MARKER, ConfigError)
                 write_json(self._folder / _MARKER, {"format_version": FORMAT_VERSION})
                 self.count = self._mend()
                 for step in (step for episode in episodes for step in episode.steps):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tapwise.core import EnvError, Episode, ServerError, StopReason, Task
+from tapwise.core import ConfigError, EnvError, Episode, ServerError, StopReason, Task
 from tapwise.policies.base import Policy
 from tapwise.rollout.patches import Patches
 
@@ -15,11 +15,18 @@ Judging = Literal["unchecked", "all", "none"]  # the tasks that the judge scores
 
 
 def refuse_mostly_lost(lost: Sequence[tuple[StopReason | None, str | None]], total: int) -> None:
-    """`lost` has each lost episode's stop reason and error. The commonest is named."""
-    if 2 * len(lost) > total:
-        stop, error = Counter(lost).most_common(1)[0][0]
+    """`lost` has each lost episode's stop reason and error. The commonest is named.
+
+    A task that starts solved is no failure, so such tasks are refused only if they leave nothing to score.
+    """
+    failed = [(stop, error) for stop, error in lost if stop != StopReason.STARTS_SOLVED]
+    if 2 * len(failed) > total:
+        stop, error = Counter(failed).most_common(1)[0][0]
         kind, cause = (EnvError, "device") if stop == StopReason.ENV_ERROR else (ServerError, "server or judge")
-        raise kind(f"{len(lost)} of {total} episodes were lost to {cause} failures, such as: {error}")
+        raise kind(f"{len(failed)} of {total} episodes were lost to {cause} failures, such as: {error}")
+    if lost and len(lost) == total:
+        error = next(error for stop, error in lost if stop == StopReason.STARTS_SOLVED)
+        raise ConfigError(f"none of {total} episodes has a score; {error}")
 
 
 @dataclass(eq=False)

@@ -18,13 +18,14 @@ from tapwise.core import (
     Task,
 )
 from tapwise.core.seeds import derive_seed
-from tapwise.core.types import Labels, Turn
+from tapwise.core.types import Labels, Turn, reaches
 from tapwise.envs import Env
 from tapwise.envs.base import BaseEnv
 from tapwise.envs.checker import checked_observation, checked_score
 from tapwise.envs.replay import ReplayEnv
 from tapwise.envs.settings import EnvSettings
 from tapwise.rollout.patches import Ask, Patches
+from tapwise.rollout.starts import solved_at_start
 
 _HARMFUL = Labels(annotation="HARMFUL")
 
@@ -57,10 +58,13 @@ async def run_episode(
     patches: Patches,
     judge: Judge | None,
     call: Callable[[str, Awaitable[Any]], Awaitable[Any]] = lambda _, work: work,
+    threshold: float = 1.0,
+    score_first: bool = False,
 ) -> Episode:
     """However the agent stops, the judge or else the checker scores it. If a device or server fails, nothing does.
 
     DeviceLostError passes through. Every call of the device goes through `call`, with its name.
+    With `score_first`, a task whose check passes before the first step is not played.
     """
     steps: list[Step] = []
     history: tuple[Step, ...] = ()
@@ -68,6 +72,8 @@ async def run_episode(
     try:
         observation = checked_observation(env, await call("reset", env.reset(task)))
         goal, stop = observation.goal, None
+        if score_first and reaches(checked_score(env, await call("score", env.score())), threshold):
+            return solved_at_start(Episode(goal, (), None, task=task, env=settings.name))
         while stop is None:
             turn = Turn(observation, history, derive_seed(seed, len(steps)), getattr(env, "expert", None), task=task)
             if (reply := await ask(turn)) is None:
@@ -90,7 +96,7 @@ async def run_episode(
         details = env.details() if isinstance(env, BaseEnv) else {}
         if isinstance(env, RemoteEnv):
             details = await call("details", env.details())
-        episode = Episode(goal, tuple(steps), reward, stop, task, settings.name, details=details)
+        episode = Episode(goal, tuple(steps), reward, stop, task, settings.name, details=details, threshold=threshold)
         return await judge.score(episode) if judge else episode
     except DeviceLostError:
         raise

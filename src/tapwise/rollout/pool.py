@@ -7,17 +7,21 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from tapwise.cluster.clock import Clock
 from tapwise.cluster.fleet import Fleet
 from tapwise.cluster.ray import connect
 from tapwise.cluster.settings import ClusterSettings
-from tapwise.core import ConfigError, Episode, Task
+from tapwise.core import ConfigError, DeviceLostError, Episode, Task
+from tapwise.core.privacy import PHYSICAL, Masker
+from tapwise.core.redaction import blank, secrets_in
 from tapwise.core.seeds import Split, by_turns
 from tapwise.envs import Env
 from tapwise.envs.base import BaseEnv, TreeNeed, whole_passes
-from tapwise.envs.checker import check_methods, threshold_of
+from tapwise.envs.checker import check_methods, start_check_of, threshold_of
+from tapwise.envs.replay import ReplayEnv
 from tapwise.envs.settings import EnvSettings
 from tapwise.policies.base import Policy
 from tapwise.rollout.batch import Job, Judging, Started, refuse_mostly_lost
@@ -26,6 +30,7 @@ from tapwise.rollout.dispatch import Dispatcher
 from tapwise.rollout.episode import Judge, run_episode
 from tapwise.rollout.lease import Lease
 from tapwise.rollout.patches import Ask, Patches
+from tapwise.rollout.starts import Starts, do_nothing
 
 __all__ = ["Judging", "Pool", "Started", "refuse_mostly_lost"]
 
@@ -84,6 +89,8 @@ class Pool:
         self.hooks = self.envs[0] if isinstance(self.envs[0], BaseEnv) else BaseEnv()
         self.budgets, self.threshold = settings.budgets(self.envs[0]), threshold_of(self.envs[0])
         self.spread = True  # false for a run or an evaluation that began with templates drawn in their listed order
+        self._starts, self._secrets = Starts(), secrets_in(settings.model_dump())
+        self._start_check = "none" if isinstance(self.envs[0], ReplayEnv) else start_check_of(self.envs[0])
         self.runner, self._stack, self._numbers = runner or asyncio.Runner(), ExitStack(), itertools.count()
         self._borrowed, clock = runner is not None, Clock()
         self._stack.callback(clock.stop)
@@ -94,7 +101,7 @@ class Pool:
             self._devices = Fleet(ray, cluster, settings, make, self.envs[0], clock, self._on_join)
         elif patience == LONG_PATIENCE and settings.name in ("sim", "miniwob"):
             patience = None
-        self._dispatcher = Dispatcher(settings, self._devices, clock, patience, self._play, self.runner.get_loop)
+        self._dispatcher = Dispatcher(settings, self._devices, clock, patience, self._discreetly, self.runner.get_loop)
 
     def __enter__(self) -> Self:
         return self
@@ -227,6 +234,14 @@ class Pool:
     def _on_join(self) -> None:
         self._dispatcher.quarantine.release(*self.quarantined())
 
+    async def _discreetly(self, batch: Started, job: Job, device: int, lease: Lease, ask: Ask) -> Episode:
+        """A device's error may quote a key of its settings, and is stored."""
+        try:
+            episode = await self._play(batch, job, device, lease, ask)
+        except DeviceLostError as error:
+            raise DeviceLostError(blank(str(error), self._secrets)) from None
+        return replace(episode, error=blank(episode.error, self._secrets)) if episode.error else episode
+
     async def _play(self, batch: Started, job: Job, device: int, lease: Lease, ask: Ask) -> Episode:
         policy, template = batch.policy, job.task.template
         judge = self.judge if batch.judging == "all" or self.hooks.judged(template) else None
@@ -235,8 +250,23 @@ class Pool:
         env = await self._devices.open(device, "optional" if judge and need == "none" else need, policy)
         if batch.judging == "none":
             judge = _Unscored()
-        budget = self.budgets[template]
-        episode = await run_episode(
-            env, ask, job.task, job.seed, budget, self.settings, batch.patches, judge, lease.call
+        play = partial(
+            run_episode,
+            env,
+            task=job.task,
+            seed=job.seed,
+            budget=self.budgets[template],
+            settings=self.settings,
+            patches=batch.patches,
+            call=lease.call,
+            threshold=self.threshold,
         )
-        return replace(episode, threshold=self.threshold)
+        check = None if batch.judging == "none" or self.hooks.judged(template) else self._start_check
+        episode = await play(ask, judge=judge, score_first=check == "score")
+        if self.hooks.physical:
+            episode = replace(episode, details={**episode.details, PHYSICAL: True})
+            episode = Masker(getattr(env, "passwords", ())).episode(episode)
+        if self._start_check == "none":
+            return episode
+        idle = partial(play, do_nothing, judge=None) if check == "replay" else None
+        return await self._starts.checked(job.task, episode, idle)

@@ -1,5 +1,6 @@
 """The run viewer."""
 
+import logging
 import math
 from itertools import islice
 from pathlib import Path
@@ -10,32 +11,45 @@ from tapwise.viewer.site import Site
 
 __all__ = ["Site", "write_gif", "write_report"]
 
+_REPORT_MARK = b'<script type="application/json" id="report">'
+
 
 def write_report(site: Site, path: Path) -> None:
     """One HTML file that needs nothing else."""
     from tapwise.viewer.export import report
 
-    _check_name(path, ".html", ".htm")
-    _write(path, report(site).encode())
+    _check_name(path, "report", _REPORT_MARK)
+    _write(site, path, report(site).encode(), "screenshots, the text on them, goals, thoughts, prompts and typed text")
 
 
 def write_gif(site: Site, path: Path, episode: str = "1") -> None:
     """`episode` is an id from the page, or a place in its unfiltered list, from 1."""
-    _check_name(path, ".gif")
+    from tapwise.viewer.film import COMMENT
+
+    _check_name(path, "GIF", COMMENT)
     site.refresh(math.inf)
     if episode.isdecimal() and len(episode) < 9:  # an id is longer
         if not (found := int(episode) and next(islice(site.run.entries(), int(episode) - 1, None), None)):
             raise ConfigError(f"there is no episode {episode}: {site.run.path} has {site.status()['episodes']}")
         episode = found.id
-    _write(path, site.gif(episode))
+    _write(site, path, site.gif(episode), "screenshots, the goal, thoughts and typed text")
 
 
-def _check_name(path: Path, *suffixes: str) -> None:
-    """So that a slip cannot overwrite a run's own files."""
-    if path.exists() and path.suffix.lower() not in suffixes:
-        raise ConfigError(f"{path} exists, and is no {suffixes[0]} file; choose another name")
+def _check_name(path: Path, kind: str, mark: bytes) -> None:
+    """Only an earlier export is replaced."""
+    if path.exists() and not (path.is_file() and path.stat().st_size < 1 << 28 and mark in path.read_bytes()):
+        raise ConfigError(f"{path} exists, and is no {kind} that tapwise wrote; choose another name")
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write(site: Site, path: Path, data: bytes, contents: str) -> None:
+    physical = any(run.physical for run in site.runs)
     with whole_or_nothing(path) as partial:
+        partial.touch(0o600 if physical else 0o666)
         partial.write_bytes(data)
+    if physical:
+        logging.getLogger(__name__).warning(  # `log` is a module of this package
+            "%s comes from a physical phone, and shows its %s. A password shows too if it was on a screen, or was not "
+            "masked when it was recorded. Only you can read the file: look through it before you share it",
+            path,
+            contents,
+        )

@@ -7,9 +7,10 @@ from typing import Any
 from tapwise.core import Episode, Reply, Step
 from tapwise.core.types import Comparison, Verdict
 from tapwise.data.checks import Checker, Line
+from tapwise.data.grids import Coordinates
 from tapwise.data.reading import to_step
 from tapwise.data.swipes import Swipes
-from tapwise.viewer.index import Entry, reward_of
+from tapwise.viewer.index import Entry, reward_of, threshold_of
 from tapwise.viewer.mismatch import element, why
 from tapwise.viewer.pictures import Picture
 from tapwise.viewer.run import Run
@@ -23,7 +24,8 @@ _TEXTS = ("screenshot", "error", "thought", "motivation", "reply", "app", "step_
 class Stored:
     """`episode` has the model's replies. In a replayed one, each step's `comparison` has the expert's."""
 
-    def __init__(self, run: Run, file: Path, entry: Entry, swipes: Swipes) -> None:
+    def __init__(self, run: Run, file: Path, entry: Entry, swipes: Swipes, coordinates: Coordinates) -> None:
+        self._coordinates = coordinates
         self.run, self.entry, self.row = run, entry, run.row(file, entry)
         self.rows, self.goal = tables(self.row["steps"])[:MAX_STEPS], text(self.row.get("goal"))
         self.pictures: list[Picture] = []
@@ -31,7 +33,7 @@ class Stored:
             guess = self.pictures[-1].size if index else _PHONE
             self.pictures.append(Picture.find(run, file, index, text(row.get("screenshot")), guess))
         steps = tuple(self._step(row, picture, swipes) for row, picture in zip(self.rows, self.pictures, strict=True))
-        self.episode = Episode(self.goal, steps, reward_of(self.row))
+        self.episode = Episode(self.goal, steps, reward_of(self.row), threshold=threshold_of(self.row))
 
     def _step(self, row: dict[str, Any], picture: Picture, swipes: Swipes) -> Step:
         step = self._plain(row, picture, swipes)
@@ -46,7 +48,7 @@ class Stored:
     def _plain(self, row: dict[str, Any], picture: Picture, swipes: Swipes) -> Step:
         tree = row["ui_tree"] if isinstance(row.get("ui_tree"), str) else None
         row, line = row | {key: text(row.get(key)) or None for key in _TEXTS}, Line(0, self.row)
-        checked = Checker(None, swipes).step(line, 0, row | {"ui_tree": None})
+        checked = Checker(None, swipes, self._coordinates).step(line, 0, row | {"ui_tree": None}, picture.size)
         assert checked
         step = to_step(checked._replace(row=row | {"ui_tree": tree}), self.goal, picture)
         if step.reply.action or step.reply.error:

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from tapwise.core import Action, Episode, Step
 from tapwise.sim.pen import text_font
 
-MAX_FRAMES = 200
+MAX_FRAMES, COMMENT = 200, b"Drawn by tapwise"
 _HEIGHT, _MARGIN, _TOP, _BOTTOM, _NARROWEST = 512, 24, 76, 64, 440
 _GOAL_LINES, _LINE, _LETTER = 5, 23, 10  # the last two in pixels, with room for wide letters
 _GREEN, _RED, _GREY = "#2e8b4f", "#d03f3f", "#555555"
@@ -21,7 +21,9 @@ def gif(episodes: Sequence[Episode], names: Sequence[str]) -> bytes:
     shown = [*range(min(count, MAX_FRAMES - 1)), count]
     first, *rest = (_frame(episodes, names, index) for index in shown)
     durations = [900] * len(rest) + [2500]
-    first.save(buffer := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+    first.save(
+        buffer := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=durations, loop=0, comment=COMMENT
+    )
     return buffer.getvalue()
 
 

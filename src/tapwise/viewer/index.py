@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from tapwise.core.privacy import PHYSICAL
+from tapwise.core.records import version_problem
+from tapwise.core.types import reaches
 from tapwise.viewer.values import loads, number, table, tables, text, whole
 
 FAILURES = {
@@ -18,11 +21,16 @@ FAILURES = {
     "prompt_too_long": "Prompt too long",
     "wrong_result": "Wrong result",
 }
-LOST = {"device_error": "Device error", "server_error": "Server error", "unscored": "No score"}
+LOST = {
+    "device_error": "Device error",
+    "server_error": "Server error",
+    "starts_solved": "Starts solved",
+    "unscored": "No score",
+}
 KINDS = {"success": "Success"} | FAILURES | LOST
 LOOP = 3  # times that the last action was taken on the same screen
 
-_LOST = {"env_error": "device_error", "server_error": "server_error"}
+_LOST = {"env_error": "device_error", "server_error": "server_error", "starts_solved": "starts_solved"}
 _STOPPED = {"repeated": "loop", **{stop: stop for stop in ("invalid_reply", "mismatch", "prompt_too_long")}}
 _OURS, _STEPS, _STEP = b'{"format_version": 1, ', b', "steps": [{', b'{"screenshot": "'
 
@@ -39,6 +47,7 @@ class Entry(NamedTuple):
     steps: int
     update: int | None
     group: int | None
+    physical: bool
 
     @property
     def id(self) -> str:
@@ -49,7 +58,7 @@ class Entry(NamedTuple):
         return "success" if self.kind == "success" else "lost" if self.kind in LOST else "failure"
 
     def to_json(self) -> dict[str, Any]:
-        shown = {name: getattr(self, name) for name in self._fields[2:] if name != "seed"}
+        shown = {name: getattr(self, name) for name in self._fields[2:] if name not in ("seed", "physical")}
         return shown | {"id": self.id, "outcome": self.outcome, "seed": None if self.seed is None else str(self.seed)}
 
 
@@ -70,18 +79,30 @@ def reward_of(row: dict[str, Any]) -> float | None:
     return number(row["reward"]) if "reward" in row else float(row.get("is_successful") is not False)
 
 
+def threshold_of(row: dict[str, Any]) -> float:
+    """A line that calls a partial score a success comes from an environment whose threshold it reaches."""
+    return reward if row.get("is_successful") is True and 0 < (reward := reward_of(row) or 0) < 1 else 1.0
+
+
+def record(line: bytes) -> dict[str, Any]:
+    """A line of metrics or of groups."""
+    if problem := version_problem(row := loads(line)):
+        raise ValueError(problem)
+    return row
+
+
 def entry(part: str, line: bytes, offset: int) -> Entry:
     """`part` names the episodes of the line's file."""
     row, count = _head(line) or _whole(line)
     stop, reward = text(row.get("stop_reason"), 40).lower(), reward_of(row)
     if reward is None:
         kind = _LOST.get(stop, "unscored")
-    elif reward > 0.5:
+    elif reaches(reward, threshold_of(row)):
         kind = "success"
     else:
         kind = _STOPPED.get(stop) or _failure(stop, _Ending.of(row["steps"]) if "steps" in row else _Ending.scan(line))
     task, goal = task_of(row), text(row.get("goal"), 300)
-    place = whole(row.get("update")), whole(row.get("group"))
+    place = whole(row.get("update")), whole(row.get("group")), table(row, "details").get(PHYSICAL) is True
     return Entry(
         key_of(line), offset, stage_of(row, part), task, whole(row.get("seed")), goal, kind, stop, count, *place
     )
@@ -105,10 +126,10 @@ def _whole(line: bytes) -> tuple[dict[str, Any], int]:
         if line.lstrip(BOM_UTF8 + b" ").startswith(b"["):
             raise ValueError("it is a JSON array, not an object a line; `jq -c '.[]'` converts") from None
         raise ValueError("it is not one JSON object in UTF-8") from None
+    if problem := version_problem(row):
+        raise ValueError(problem)
     if not isinstance(row.get("steps"), list):
         raise ValueError("it has no list of 'steps'")
-    if (whole(row.get("format_version")) or 1) > 1:
-        raise ValueError("it needs a newer tapwise")
     row["steps"] = tables(row["steps"])
     return row, len(row["steps"])
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from tapwise.core import Screenshot
+from tapwise.core.screenshot import rgb, upright_size
 from tapwise.data.images import places
 from tapwise.viewer.run import MissingError, Run
 
@@ -31,7 +32,7 @@ class Picture(Screenshot):
             try:
                 with Image.open(real, formats=_FORMATS) as image:
                     if image.width * image.height <= MAX_PIXELS:
-                        return cls(step, real, image.size)
+                        return cls(step, real, upright_size(image))
                 problem = "is too large"
             except _UNREADABLE:
                 problem = "is not an image"
@@ -50,7 +51,7 @@ class Picture(Screenshot):
         try:
             if self.path:
                 with Image.open(self.path, formats=_FORMATS) as image:
-                    return image.convert("RGB")
+                    return rgb(image)
         except _UNREADABLE:
             pass
         raise MissingError(f"This screenshot {self.problem or 'is damaged'}")

@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tapwise.core import DataError
+from tapwise.core.records import version_problem
+from tapwise.core.redaction import redact
 from tapwise.data.lines import MAX_LINE, episode_file
-from tapwise.viewer.index import Entry, entry, key_of
+from tapwise.evaluation.folder import without_secrets
+from tapwise.viewer.index import Entry, entry, key_of, record
 from tapwise.viewer.log import Log
 from tapwise.viewer.values import loads, table, tables
 
@@ -45,7 +48,7 @@ class Run:
         parts = parts or {path / "episodes.jsonl" if self.is_folder else path: "episodes"}
         self.logs = [Log(file, partial(entry, part)) for file, part in parts.items()]
         self.metrics, self.groups = (
-            Log(path / name, lambda line, _: loads(line)) for name in ("metrics.jsonl", "groups.jsonl")
+            Log(path / name, lambda line, _: record(line)) for name in ("metrics.jsonl", "groups.jsonl")
         )
         self.documents: dict[str, dict[str, Any]] = {}
         self.written = 0.0  # when any of its files last changed
@@ -82,10 +85,13 @@ class Run:
                     stamps.append((path, status.st_mtime_ns))
         if stamps == self._stamps:
             return False
-        self._stamps, self.documents = stamps, {}
+        self.documents = {}
         for path, _ in stamps:
             with suppress(OSError, ValueError):
-                self.documents[path.stem] = loads(path.read_bytes())
+                if problem := version_problem(document := loads(path.read_bytes())):
+                    raise DataError(f"{path}: {problem}")
+                self.documents[path.stem] = document
+        self._stamps = stamps
         return True
 
     def entries(self) -> Iterator[Entry]:
@@ -107,6 +113,12 @@ class Run:
         return "summary" in self.documents or not (self.is_folder and {"run", "settings"} & self.documents.keys())
 
     @property
+    def physical(self) -> bool:
+        """Whether any of it may have been recorded on a physical phone."""
+        said = table(self.documents, "summary").get("physical"), table(self.settings, "env", "options").get("physical")
+        return any(said) or any(one.physical for one in self.entries())
+
+    @property
     def results(self) -> list[dict[str, Any]]:
         """The test scores of each stage that has ended."""
         summary, state = table(self.documents, "summary"), table(self.documents, "state")
@@ -117,9 +129,11 @@ class Run:
         summary = table(self.documents, "summary")
         versions = {"versions": summary["versions"]} if "versions" in summary else {}
         if "run" in self.documents:
-            return (table(summary, "recipe") or table(self.documents, "run", "recipe")) | versions
+            return redact(table(summary, "recipe") or table(self.documents, "run", "recipe")) | versions
         own = table(self.documents, "settings") or {key: summary[key] for key in ("policy", "env") if key in summary}
-        return {key: value for key, value in own.items() if key not in ("written_by", "format_version")} | versions
+        return {
+            key: value for key, value in without_secrets(own).items() if key not in ("written_by", "format_version")
+        } | versions
 
     @property
     def dialect(self) -> dict[str, Any]:

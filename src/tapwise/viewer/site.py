@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from tapwise.core import ConfigError, DataError
-from tapwise.data.swipes import Converter, Swipes
+from tapwise.data.grids import Coordinates, Grid
+from tapwise.data.swipes import Converter, Swipes, settled
 from tapwise.viewer import compare, lists
 from tapwise.viewer.episode import Stored
 from tapwise.viewer.index import KINDS, LOST
@@ -27,11 +28,13 @@ class Site:
         other: Path | None = None,
         image_root: Path | None = None,
         dialect: str | None = None,
-        swipes: Swipes = "finger",
+        swipes: Swipes = "auto",
+        coordinates: Coordinates = "auto",
     ) -> None:
         self.runs = [Run(one, image_root) for one in (other, path) if one]
         self.run, self.dialect, self.version = self.runs[-1], dialect, time.time_ns() // 10**6
         self._swipes, self._answers = Converter(swipes).setting, dict[str, Any]()
+        self._coordinates, self._settled = Grid(coordinates).setting, cache(settled)
         self.stored = lru_cache(64)(self._stored)
         if dialect:
             from tapwise.dialects import DialectSettings, make_dialect
@@ -39,8 +42,8 @@ class Site:
             make_dialect(DialectSettings(name=dialect))
         self.refresh(0)
         for run in self.runs:
-            if not (run.is_folder or run.logs[0].items) and run.logs[0].bad:
-                raise DataError(f"{run.path} is no episode file. {run.logs[0].first_bad}")
+            if not (run.training or run.logs[0].items) and run.logs[0].bad:
+                raise DataError(f"{run.logs[0].path} is no episode file that can be read. {run.logs[0].first_bad}")
 
     def refresh(self, seconds: float) -> None:
         """Read what is new for about this long, so that a large run shows its start while the rest is read."""
@@ -102,7 +105,8 @@ class Site:
             key = -1
         for run in reversed(self.runs):
             if found := run.locate(key):
-                return Stored(run, *found, self._swipes)
+                swipes = "finger" if run.training else self._settled(found[0], self._swipes)
+                return Stored(run, *found, swipes, self._coordinates)
         raise MissingError(f"There is no episode {name!r:.40} in {self.run.name}. Training may have pruned it")
 
     def step(self, name: str, index: int) -> Stored:

@@ -8,6 +8,8 @@ import time
 import unicodedata
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,6 +17,7 @@ from filelock import BaseFileLock
 from pydantic import Field
 
 from tapwise.core import Action, DeviceLostError, EnvError, Observation, Reply, Screenshot, Task
+from tapwise.core.privacy import takes_password
 from tapwise.core.settings import Settings
 from tapwise.envs.adb.apps import Apps, name_of
 from tapwise.envs.adb.device import Device
@@ -64,7 +67,8 @@ class AdbEnv(BaseEnv):
     ) -> None:
         waits = {"settle": settle, "quiet": quiet, "boot_timeout": boot_timeout, "timeout": timeout}
         self._adb = _Options.parse({"physical": physical, "apps": {} if apps is None else apps, **waits}, "env.options")
-        self.apps = dict(self._adb.apps)
+        self.apps, self.physical = dict(self._adb.apps), physical
+        self.passwords: list[str] = []  # typed in this episode
         self._adb_server, serial = parse_address(address)
         if serial:
             self.device = Device(f"{self._adb_server}/{serial}", timeout)
@@ -132,12 +136,13 @@ class AdbEnv(BaseEnv):
     async def reset(self, task: Task) -> Observation:
         await self.connect()
         self.declared = self.answer = None
-        self.text_dropped = False
+        self.text_dropped, self.passwords = False, []
         self.goal = await self.set_up(task)
         return await self.observe()
 
     async def step(self, reply: Reply) -> Observation:
         """A command that fails is not sent again, since it may have arrived: the episode starts over."""
+        await self.note_password(reply)
         await self.call(self.before_action, self.observation, reply)
         if not (action := reply.action):
             return self.observation
@@ -146,9 +151,25 @@ class AdbEnv(BaseEnv):
         elif action.name == "answer":
             self.answer = action.text
         else:
-            await self.call(self.perform, action)
+            try:
+                await self.call(self.perform, action)
+            except EnvError as error:
+                if action.text in self.passwords and not isinstance(error, NoKeyboardError):  # it quotes its command
+                    raise type(error)(f"{self.device.serial} failed while a password was typed") from None
+                raise
             await self.observe()
         return self.observation
+
+    async def note_password(self, reply: Reply) -> None:
+        """Text that is about to be typed counts as a password unless the UI tree shows that its field is not one."""
+        text = reply.action.text if reply.action and reply.action.name == "type" else None
+        if self.physical and text and text not in self.passwords:
+            self.passwords.append(text)
+            with suppress(EnvError):
+                tree = self.observation.tree or await self.call(self.fetch_tree)
+                self.observation = replace(self.observation, tree=tree)
+                if not takes_password(tree):
+                    self.passwords.pop()
 
     async def close(self) -> None:
         try:

@@ -54,7 +54,7 @@ class Keyboard:
                 else:
                     self._shell(["input", "text", piece.replace(" ", "%s")])
             return
-        self._choose_adb_keyboard(text)
+        self._choose_adb_keyboard()
         for chunk in chunks:
             encoded = base64.b64encode(chunk.encode(errors="replace")).decode()
             self._shell(["am", "broadcast", "-a", "ADB_INPUT_B64", "--es", "msg", encoded])
@@ -68,11 +68,11 @@ class Keyboard:
     def _current(self) -> str:
         return self._shell(["settings", "get", "secure", "default_input_method"])
 
-    def _choose_adb_keyboard(self, text: str) -> None:
+    def _choose_adb_keyboard(self) -> None:
         """Its broadcast reports success even when nothing receives it."""
         if (own := self._current()) == ADB_KEYBOARD:
             return
-        problem = f"{self._serial} cannot type {text!r:.60} without ADB Keyboard"
+        problem = f"{self._serial} cannot type text beyond ASCII without ADB Keyboard"
         if ADB_KEYBOARD not in self._shell(["ime", "list", "-a", "-s"]).split():
             raise NoKeyboardError(
                 f"{problem}; get it from github.com/senzhk/ADBKeyBoard and `adb install ADBKeyboard.apk`"

@@ -18,7 +18,7 @@ class EmulatorSettings(Settings):
     command: list[str] = Field(default_factory=list)
     """The container's arguments. Empty: the preset's, or the image's own."""
     environment: dict[str, str] = Field(default_factory=dict)
-    """More variables. They are stored with the run, so put no secrets here."""
+    """More variables. They are stored with the run, with those that are named like secrets masked."""
     privileged: bool = False
     """Run with `--privileged`, and a warning. `/dev/kvm` is always passed."""
     reset: Literal["container", "snapshot", "none"] = "container"

@@ -9,9 +9,12 @@ from typing import Any, Literal
 
 from tapwise.core import Action, DataError, Episode, Reply, Step
 from tapwise.core.files import write_json
+from tapwise.core.privacy import PHYSICAL, make_private
 from tapwise.core.progress import progress_bar
+from tapwise.core.records import FORMAT_VERSION
 from tapwise.core.seeds import SEEDS, Split, derive_seed
 from tapwise.core.settings import Settings
+from tapwise.data.grids import Coordinates
 from tapwise.data.lines import episode_file, whole_or_nothing
 from tapwise.data.swipes import Swipes
 from tapwise.data.writing import append_episodes
@@ -32,6 +35,7 @@ _DIALECT = JudgeDialect(DialectSettings(name=NAME))
 class _Plan(Settings):
     labels: Literal["any", "checker", "vote"]
     swipes: Swipes
+    coordinates: Coordinates
 
 
 def export_traces(
@@ -39,15 +43,16 @@ def export_traces(
     out: Path | str,
     labels: str = "any",
     image_root: Path | str | None = None,
-    swipes: str = "finger",
+    swipes: str = "auto",
+    coordinates: str = "auto",
 ) -> dict[str, Any]:
     """Write `train.jsonl`, `validation.jsonl`, `test.jsonl`, `recipe.toml` and `summary.json`; return the summary.
 
     `labels` is `checker`, `vote`, or `any`: the checker's where there is one, and else the vote's.
     """
-    plan = _Plan.parse({"labels": labels, "swipes": swipes}, "judge-export")
+    plan = _Plan.parse({"labels": labels, "swipes": swipes, "coordinates": coordinates}, "judge-export")
     paths, root = [episode_file(Path(run)) for run in runs], Path(image_root) if image_root else None
-    read = [read_saved(path, root, plan.swipes) for path in paths]
+    read = [read_saved(path, root, plan.swipes, plan.coordinates) for path in paths]
     saved = [one for kept, _ in read for one in kept]
     labelled = [(one, label) for one in saved if one.episode.steps and (label := _label(one, plan.labels))]
     if not labelled:
@@ -61,6 +66,8 @@ def export_traces(
     counts, seen, unseeded = dict[Split, Counter[str]](), set[int](), 0
     with whole_or_nothing(Path(out), *paths) as folder, progress_bar("export", len(labelled)) as bar:
         folder.mkdir()
+        if any(one.episode.details.get(PHYSICAL) for one, _ in labelled):
+            make_private(folder)
         for one, (verdict, origin) in labelled:
             trace, split = _trace(one, verdict, origin), _split(one.episode)
             seen_as = trace.steps[0].observation
@@ -73,7 +80,12 @@ def export_traces(
         names = "traces", "successes", "failures", "checker-labelled", "model-labelled"
         splits = {s: {n.replace("-", "_"): counts[s][n] for n in names} for s in reversed(SEEDS) if s in counts}
         left_out = {"unlabelled": len(saved) - len(labelled), "duplicates": len(labelled) - len(seen)}
-        summary = {"format_version": 1, **plan.model_dump(), "files": list(map(str, paths)), "splits": splits}
+        summary = {
+            "format_version": FORMAT_VERSION,
+            **plan.model_dump(),
+            "files": list(map(str, paths)),
+            "splits": splits,
+        }
         summary |= left_out | {"unseeded": unseeded, "skipped": [why for _, skipped in read for why in skipped]}
         (folder / RECIPE).write_text(_recipe(Path(out).resolve(), list(splits)), encoding="utf-8")
         write_json(folder / SUMMARY, summary)
@@ -102,7 +114,8 @@ def _trace(saved: Saved, verdict: int, origin: str) -> Episode:
     episode = saved.episode
     analyses = [_DIALECT.parse(reply, (1, 1)).thought for reply in saved.replies if saved.vote == verdict]
     step = Step(observe(episode), Reply(Action("answer", text=str(verdict)), next(filter(None, analyses), "")))
-    return Episode(episode.goal, (step,), 1.0, None, episode.task, episode.env, details={"label": origin})
+    details = {"label": origin} | ({PHYSICAL: True} if episode.details.get(PHYSICAL) else {})
+    return Episode(episode.goal, (step,), 1.0, None, episode.task, episode.env, details=details)
 
 
 def _recipe(out: Path, splits: Sequence[str]) -> str:

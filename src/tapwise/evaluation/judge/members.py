@@ -91,7 +91,7 @@ class Local:
     def _policy(self) -> LocalPolicy:
         from tapwise.models.vlm import Vlm
 
-        return LocalPolicy(Vlm(self._settings), self._dialect)
+        return LocalPolicy(Vlm(self._settings, trains=False), self._dialect)
 
     async def ask(self, observation: Observation) -> Reply | None:
         turns = [Turn(observation, (), 0)]

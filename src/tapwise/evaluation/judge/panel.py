@@ -1,7 +1,7 @@
 """Asks every judge, and counts their votes."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +16,15 @@ KEY = "vlm_judge"  # of an episode's details
 
 
 def majority(verdicts: Sequence[int | None], min_votes: int = 1) -> int | None:
-    """Of the verdicts that were given. None for a tie, or for too few."""
+    """What more than half of the panel said, counting the judges that gave no verdict. None if there is none."""
     yes, no = verdicts.count(1), verdicts.count(0)
-    return int(yes > no) if yes != no and yes + no >= min_votes else None
+    return int(yes > no) if 2 * max(yes, no) > len(verdicts) and yes + no >= min_votes else None
+
+
+def has_majority(details: Mapping[str, Any]) -> bool:
+    """False for a stored episode whose judges' votes do not carry a verdict."""
+    votes = details.get(KEY, {}).get("votes")
+    return not votes or majority([vote["verdict"] for vote in votes]) is not None
 
 
 class Panel:
@@ -27,11 +33,14 @@ class Panel:
         self._members = [Served(model) if is_url(model.policy) else Local(model) for model in settings.models]
         self.names = [member.name for member in self._members]
 
-    async def score(self, episode: Episode) -> Episode:
-        votes: list[dict[str, Any]] = []
-        if episode.steps:
+    async def score(self, episode: Episode, earlier: Sequence[dict[str, Any]] = ()) -> Episode:
+        """A judge that gave a verdict among the `earlier` votes is not asked again."""
+        given = {seat: vote for seat, vote in enumerate(earlier) if vote["verdict"] is not None}
+        if episode.steps and (missing := [seat for seat in range(len(self._members)) if seat not in given]):
             observation = await asyncio.to_thread(observe, episode)
-            votes = await asyncio.gather(*(_vote(member, episode, observation) for member in self._members))
+            new = await asyncio.gather(*(_vote(self._members[seat], episode, observation) for seat in missing))
+            given.update(zip(missing, new, strict=True))
+        votes = [given[seat] for seat in sorted(given)]
         verdict = majority([vote["verdict"] for vote in votes], self._min_votes) if episode.steps else 0
         details = {**episode.details, KEY: {"verdict": verdict, "votes": votes, "stop_reason": episode.stop}}
         if verdict is not None:

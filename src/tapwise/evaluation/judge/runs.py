@@ -14,11 +14,14 @@ from pydantic import Field
 from tapwise.core import ConfigError, DataError, ServerError
 from tapwise.core.intervals import wilson_interval
 from tapwise.core.progress import progress_bar
+from tapwise.core.records import FORMAT_VERSION
 from tapwise.core.settings import Settings
+from tapwise.data.grids import Coordinates
 from tapwise.data.lines import episode_file
-from tapwise.data.swipes import Swipes
+from tapwise.data.swipes import Swipes, settled
+from tapwise.data.writing import shows
 from tapwise.evaluation.folder import EPISODES, Results
-from tapwise.evaluation.judge.panel import KEY, Panel
+from tapwise.evaluation.judge.panel import KEY, Panel, has_majority
 from tapwise.evaluation.judge.saved import Saved, read_saved
 from tapwise.evaluation.judge.settings import JudgeSettings
 from tapwise.evaluation.scores import versions
@@ -31,18 +34,23 @@ _CELLS = {(1, 1): "true_success", (1, 0): "false_success", (0, 0): "true_failure
 
 class _Plan(Settings):
     swipes: Swipes
+    coordinates: Coordinates
     max_workers: int = Field(ge=1, le=10_000)
 
 
 class _Result(NamedTuple):
     verdict: int | None
-    votes: list[int | None]
+    votes: list[dict[str, Any]]
     error: str | None
 
     @classmethod
     def read(cls, row: dict[str, Any]) -> "_Result":
         record = row["details"][KEY]
-        return cls(record["verdict"], [vote["verdict"] for vote in record["votes"]], row.get("error"))
+        return cls(record["verdict"], record["votes"], row.get("error"))
+
+
+def _stands(row: dict[str, Any]) -> bool:
+    return has_majority(row["details"]) and not any("server_error" in vote for vote in row["details"][KEY]["votes"])
 
 
 def judge_run(
@@ -50,27 +58,42 @@ def judge_run(
     out: Path | str,
     judge: dict[str, Any],
     image_root: Path | str | None = None,
-    swipes: str = "finger",
+    swipes: str = "auto",
     max_workers: int = 8,
+    coordinates: str = "auto",
 ) -> dict[str, Any]:
     """Write the episodes with the judge's rewards, and `summary.json`, to `out`, and return the summary.
 
     `run` is an episode file or an output folder, and `judge` a recipe's `[judge]` table. The same call again asks
-    only about the episodes that have no verdict. If none has one, ServerError is raised.
+    only the judges whose votes are missing. If no episode has a verdict, ServerError is raised.
     """
     settings, path = JudgeSettings.parse(judge, "judge"), episode_file(Path(run))
-    plan = _Plan.parse({"swipes": swipes, "max_workers": max_workers}, "judge")
+    plan = _Plan.parse({"swipes": swipes, "coordinates": coordinates, "max_workers": max_workers}, "judge")
     if not settings.models:
         raise ConfigError("name a judge with --policy, or judge.models")
-    saved, skipped = read_saved(path, Path(image_root) if image_root else None, plan.swipes)
+    saved, skipped = read_saved(path, Path(image_root) if image_root else None, plan.swipes, plan.coordinates)
     if not saved:
         raise DataError("\n".join([f"{path} holds no episode to judge", *skipped[:20]]))
     if skipped:
         log.warning("%d episodes are left out; the summary lists them. The first is %s", len(skipped), skipped[0])
-    panel, folder = Panel(settings), Results(Path(out), _Result.read)
+
+    def digest(row: dict[str, Any]) -> _Result:
+        if not shows(row, episode := saved[row["index"]].episode):
+            raise ConfigError(
+                f"{out} holds verdicts on other screenshots than those of {episode.source}; choose another"
+            )
+        return _Result.read(row)
+
+    panel, folder = Panel(settings), Results(Path(out), digest, _stands)
     with path.open("rb") as file:
         data = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    record = {"format_version": 1, "judge": panel.describe(), "data": data, "swipes": plan.swipes}
+    data += "" if plan.coordinates in ("auto", "pixels") else f" on {plan.coordinates}"
+    record = {
+        "format_version": FORMAT_VERSION,
+        "judge": panel.describe(),
+        "data": data,
+        "swipes": settled(path, plan.swipes),
+    }
     with folder.locked():
         folder.begin(record)
         if folder.scored:
@@ -81,7 +104,7 @@ def judge_run(
             raise errors.exceptions[0] from None
         results, checkers = [folder.results[index] for index in range(len(saved))], [one.checker for one in saved]
         judges = [
-            {"name": name, **_scores([r.votes[i] if r.votes else r.verdict for r in results], checkers)}
+            {"name": name, **_scores([r.votes[i]["verdict"] if r.votes else r.verdict for r in results], checkers)}
             for i, name in enumerate(panel.names)
         ]
         scores = _scores([result.verdict for result in results], checkers) | {"judges": judges, "skipped": skipped}
@@ -92,7 +115,7 @@ def judge_run(
         )
         if not summary["episodes"]:
             raise ServerError(note)
-        log.warning("%s. The same command asks about them again", note)
+        log.warning("%s. The same command asks again for any missing votes", note)
     return summary
 
 
@@ -103,7 +126,8 @@ async def _judge_rest(panel: Panel, saved: Sequence[Saved], folder: Results[_Res
     async def work() -> None:
         nonlocal unanswered
         for index in queue:
-            episode = await panel.score(saved[index].episode)
+            earlier = folder.results[index].votes if index in folder.results else []
+            episode = await panel.score(saved[index].episode, earlier)
             record = episode.details[KEY] | {"checker": saved[index].checker}
             episode = replace(episode, details={**episode.details, KEY: record})
             async with writing:

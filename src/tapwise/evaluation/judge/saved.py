@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from tapwise.core import Episode, StopReason
 from tapwise.data.checks import Checker
+from tapwise.data.grids import Coordinates
 from tapwise.data.images import Images
 from tapwise.data.reading import readable_lines, to_episode
 from tapwise.data.swipes import Swipes
-from tapwise.evaluation.judge.panel import KEY
+from tapwise.evaluation.judge.panel import KEY, majority
 
-_LOST = (StopReason.ENV_ERROR, StopReason.SERVER_ERROR)
+_LOST = (StopReason.ENV_ERROR, StopReason.SERVER_ERROR, StopReason.STARTS_SOLVED)
 
 
 class Saved(NamedTuple):
@@ -21,10 +22,12 @@ class Saved(NamedTuple):
     replies: list[str]  # of the judges that agreed with the vote
 
 
-def read_saved(path: Path, image_root: Path | None, swipes: Swipes) -> tuple[list[Saved], list[str]]:
+def read_saved(
+    path: Path, image_root: Path | None, swipes: Swipes, coordinates: Coordinates
+) -> tuple[list[Saved], list[str]]:
     """The episodes that an agent played to their end, and why each of the others is left out."""
     saved, skipped = [], []
-    for line in readable_lines(path, Checker(Images(path.parent, image_root, whole=True), swipes)):
+    for line in readable_lines(path, Checker(Images(path.parent, image_root, whole=True), swipes, coordinates)):
         episode = to_episode(path, line)
         if episode.stop in _LOST or (episode.error and episode.stop is None):
             skipped.append(f"{episode.source}: it was cut short ({episode.error or episode.stop})")
@@ -41,6 +44,8 @@ def read_saved(path: Path, image_root: Path | None, swipes: Swipes) -> tuple[lis
 def _judged(episode: Episode, record: dict[str, Any]) -> Saved:
     checker, vote = (int(value) if value in (0, 1) else None for value in map(record.get, ("checker", "verdict")))
     votes = [one for one in record["votes"] if isinstance(one, dict)] if isinstance(record.get("votes"), list) else []
+    if votes and majority([one.get("verdict") for one in votes]) is None:
+        vote = None
     replies = [str(one.get("reply", "")) for one in votes if vote is not None and one.get("verdict") == vote]
     stop = next((stop for stop in StopReason if stop == record.get("stop_reason")), None)
     return Saved(replace(episode, stop=stop, error=None), checker, vote, replies)

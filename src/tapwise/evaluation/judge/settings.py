@@ -29,7 +29,7 @@ class JudgeSettings(Settings):
     models: list[JudgeModel] = Field(default_factory=list)
     """The judges that vote. A bare string is a `policy`."""
     min_votes: int = Field(default=1, ge=1)
-    """With fewer verdicts than this, the vote has none."""
+    """A verdict needs more than half of the judges to agree, and at least this many to have voted."""
     reward: bool = False
     """In RL, the judge scores every training rollout, also where there is a checker."""
 
