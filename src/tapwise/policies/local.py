@@ -26,9 +26,6 @@ def adapted(dialect: Dialect, vlm: "Vlm") -> Dialect:
     return type(dialect)(dialect.settings.model_copy(update=changed)) if changed else dialect
 
 
-within_processor_limit = adapted
-
-
 def _sizes(dialect: Dialect, vlm: "Vlm") -> dict[str, int]:
     """If the processor resized a screenshot again, answers in pixels would land in the wrong place."""
     settings, limits = dialect.settings, vlm.encoder.images.limits

@@ -183,10 +183,12 @@ async def is_sleeping(worker: TheWorker) -> dict[str, bool]:
 
 @control.post("/reset_prefix_cache")
 async def reset_prefix_cache(worker: TheWorker, reset_running_requests: bool = False) -> dict[str, bool]:
-    """Prefixes are shared within a batch and dropped at its end."""
     if reset_running_requests:
         await worker.drain()
-    return {"success": reset_running_requests or not worker.busy}
+    elif worker.busy:
+        return {"success": False}
+    await worker.call(worker.model.vlm.path.forget)
+    return {"success": True}
 
 
 @control.post("/reset_mm_cache")

@@ -1,0 +1,44 @@
+"""What a server does wrong is never the model's failure."""
+
+import asyncio
+
+import pytest
+from chat_server import serving
+from PIL import Image
+
+from tapwise.core import Observation, Screenshot, ServerError
+from tapwise.core.types import Turn
+from tapwise.evaluation import evaluate
+from tapwise.policies import load_policy
+from tapwise.policies.settings import PolicyOptions
+
+OPTIONS = {"dialect": "tapwise", "retries": 0}
+BUSY = {"error": {"message": "No worker for this context length is free"}}
+
+
+def empty(finish, content=None):
+    return 200, {"choices": [{"message": {"content": content}, "finish_reason": finish}]}
+
+
+def ask(server):
+    turn = Turn(Observation("Open the clock", Screenshot(Image.new("RGB", (20, 40)))), (), 0)
+    return asyncio.run(load_policy(server.url, options=PolicyOptions(**OPTIONS)).act([turn]))[0]
+
+
+@pytest.mark.parametrize("fault", [(429, BUSY), (503, BUSY), empty(None), empty(None, " "), empty("content_filter")])
+def test_a_busy_or_silent_server_is_an_error(fault):
+    with serving(lambda _: fault) as server, pytest.raises(ServerError):
+        ask(server)
+
+
+def test_a_model_that_ends_at_once_has_given_an_invalid_reply():
+    with serving(lambda _: empty("stop")) as server:
+        assert ask(server).error == "the last line is not an action"
+
+
+@pytest.mark.parametrize("fault", [(503, BUSY), empty(None)])
+def test_a_rerun_asks_again(tmp_path, fault):
+    faults = [fault]
+    with serving(lambda _: faults.pop() if faults else 'terminate("success")') as server:
+        lost = [evaluate(server.url, tmp_path, episodes=3, options=OPTIONS)["server_errors"] for _ in range(2)]
+    assert lost == [1, 0] and server.calls == 4
