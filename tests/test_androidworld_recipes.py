@@ -13,7 +13,7 @@ from tapwise.training.recipe import load_recipe
 @pytest.mark.parametrize("name", ["androidworld-qwen2.5-vl-7b", "androidworld-glm-4.1v-9b"])
 def test_a_recipe_runs_for_a_step_on_stand_ins(name, tmp_path, monkeypatch):
     paper = load_recipe(name)
-    assert (paper.dialect.name, paper.rl.groups * paper.rl.group_size, paper.rl.tasks) == ("mobilerl", 256, 2000)
+    assert (paper.dialect.name, paper.rl.groups, paper.rl.group_size, paper.rl.tasks) == ("mobilerl", 256, 16, 2000)
     evaluate("expert", tmp_path / "demos", {"name": "sim", "templates": ["clock.enable"]}, 1, split="train")
     with AdbServer(devices=2) as adb:
         library = Library(tmp_path, adb, monkeypatch)

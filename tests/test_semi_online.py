@@ -154,10 +154,8 @@ def from_start(start, stage, **keys):
 )
 def test_each_algorithm_learns(start, success_at_start, tmp_path, stage, algorithm):
     keys = {"algorithm": algorithm, "updates": 8, "groups": 8, "checkpoint_every": 99, "save_episodes_every": 0}
-    keys |= {"kl": 0, "max_refills": 0}  # the quickest settings
-    if algorithm == "ppo":  # at higher rates its score swings from one update to the next
-        keys["lr"] = 1e-4 if stage == "rl" else 3e-5
     settings = from_start(start, stage, **keys, **({"tasks": 240} if stage == "rl" else {})) | {"eval.live": False}
+    del settings[f"{stage.replace('-', '_')}.max_refills"]  # only sizes and the pocket model's rate are not defaults
     train("smoke", run := tmp_path / "run", settings)
     assert success_of(run, tmp_path / "evaluation") > success_at_start + 0.1
     rewards = [row["reward"] for row in read_metrics(run)]

@@ -1,6 +1,5 @@
 """The pruning policy, on a run folder with made-up episodes and no model."""
 
-import json
 import os
 import random
 import shutil
@@ -11,7 +10,7 @@ from PIL import Image
 from tapwise.core import Action, ConfigError, Episode, Observation, Reply, Screenshot, Step
 from tapwise.data import read_episodes
 from tapwise.data.writing import append_episodes, store_screenshot
-from tapwise.training.recipe import Recipe, load_recipe
+from tapwise.training.recipe import load_recipe
 from tapwise.training.run_folder import EPISODES, EVALUATION, RunFolder, State, read_state
 
 STAGES, UPDATES, GROUP = ["semi-online", "rl"], 4, 3
@@ -128,20 +127,8 @@ def test_a_rollback_takes_its_screenshots_along_and_nothing_of_the_users(tmp_pat
     assert contents(tmp_path) == before
 
 
-def test_the_limit_changes_only_when_it_is_named(tmp_path, monkeypatch):
-    run(tmp_path)
-    for path in [tmp_path / "run.json", *tmp_path.glob("checkpoints/*/state.json")]:  # as earlier releases wrote them
-        content = json.loads(path.read_text())
-        content.pop("episodes") if path.name == "state.json" else content["recipe"].pop("keep_episodes")
-        path.write_text(json.dumps(content))
-    parse = Recipe.parse  # a default that this small run exceeds
-
-    def with_a_low_default(table, *rest):
-        recipe = parse(table, *rest)
-        recipe.__dict__["keep_episodes"] = table.get("keep_episodes", 2)
-        return recipe
-
-    monkeypatch.setattr(Recipe, "parse", with_a_low_default)
+def test_the_limit_changes_only_when_it_is_named(tmp_path):
+    run(tmp_path, keep_episodes="all")
     assert run(tmp_path) == run(tmp_path) == []
     assert kept(tmp_path) == list(range(24))
     changes = run(tmp_path, keep_episodes=6, keep_checkpoints=2)

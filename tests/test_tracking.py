@@ -79,6 +79,15 @@ def test_each_stage_has_its_own_axis_and_each_folder_its_own_run(wandb, tmp_path
     assert one.options["id"] != two.options["id"] and (two.options["project"], two.options["name"]) == ("phones", "two")
 
 
+def test_it_gets_no_key_from_the_recipe_or_the_command_line(wandb, tmp_path, monkeypatch):
+    words, seen = ["tapwise", "--set", 'rollout.args=["--api-key", "swordfish"]'], []
+    monkeypatch.setattr(sys, "argv", words)
+    wandb.call = lambda _: seen.extend(sys.argv)
+    use(tmp_path, ON | {"rollout.args": ["--api-key", "swordfish"]})
+    sent = repr([seen, wandb.runs[0].options])
+    assert sent.count("--api-key") > 1 and "swordfish" not in sent and sys.argv is words
+
+
 @pytest.mark.parametrize("call", ["init", "define_metric", "log", "summary", "finish"])
 def test_a_failure_is_one_warning(wandb, tmp_path, monkeypatch, call):
     wandb.broken, warnings = call, []

@@ -15,10 +15,12 @@ Algorithm = Literal["adagrpo", "ui-s1", "ui-s1-released", "offline", "grpo", "da
 _UI_S1 = {"dynamic_sampling": True, "eta": 0.3, "loss_mean": "token"}
 PRESETS: dict[str, dict[str, Any]] = {
     "dapo": {"dynamic_sampling": True, "loss_mean": "token", "clip_high": 0.28, "kl": 0.0, "minibatches": 4},
+    # A step's own advantage or value must not be weighted by its trajectory's length, which depends on the outcome.
+    "gigpo": {"loss_mean": "step"},
+    "ppo": {"loss_mean": "step", "minibatches": 4},
     "offline": {"loss_mean": "token"},
-    "ppo": {"minibatches": 4},
     "ui-s1": _UI_S1,
-    "ui-s1-released": _UI_S1 | {"dual_clip": 3.0, "minibatches": 4},
+    "ui-s1-released": _UI_S1 | {"minibatches": 4},
 }
 
 
@@ -40,7 +42,7 @@ class AlgorithmSettings(Settings):
     max_refills: int = Field(default=10, ge=0, le=1000)
     """How often an update may play further groups."""
     loss_mean: LossMean = "trajectory"
-    """Average over tokens, then steps, then trajectories; or over all tokens alike."""
+    """What weighs the same in the loss: each trajectory, each step or each token."""
     reward: str | None = None
     """Your own `module:function` of an episode, which replaces the stage's reward."""
     advantages: str | None = None

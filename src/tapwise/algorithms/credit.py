@@ -12,7 +12,7 @@ from tapwise.core.types import Generation, Sample
 
 ROUNDING = 1e-9
 Spa = Literal["paper", "power", "off"]
-LossMean = Literal["trajectory", "token"]
+LossMean = Literal["trajectory", "step", "token"]
 
 
 @dataclass(frozen=True)
@@ -79,13 +79,19 @@ def prune_negatives(batch: Sequence[Trajectory], per_positive: float, rng: Rando
 
 
 def to_samples(batch: Sequence[Trajectory], mean: LossMean = "trajectory") -> list[Sample]:
-    """A sample for each step. The loss averages over steps and then over trajectories, or over all tokens alike."""
-    tokens = sum(len(s.tokens) for t in batch for s in t.steps)
+    """A sample for each step. The loss weighs each trajectory the same, or each step, or each token."""
+    steps, tokens = sum(len(t.steps) for t in batch), sum(len(s.tokens) for t in batch for s in t.steps)
+
+    def weight(trajectory: Trajectory, step: Generation) -> float:
+        if mean == "trajectory":
+            return 1 / (len(batch) * len(trajectory.steps))
+        return 1 / steps if mean == "step" else len(step.tokens) / tokens
+
     return [
         Sample(
             s.prompt,
             s.tokens,
-            len(s.tokens) / tokens if mean == "token" else 1 / (len(batch) * len(t.steps)),
+            weight(t, s),
             t.by_step[i] if t.by_step else t.advantage,
             s.logprobs,
             s.version,

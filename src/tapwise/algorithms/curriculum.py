@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 from random import Random
 from typing import Any
 
+from tapwise.algorithms.credit import ROUNDING
 from tapwise.core import Task, TrainingStoppedError
 from tapwise.core.seeds import derive_seed
 
@@ -14,8 +15,13 @@ PATIENCE, COOLDOWN = 2, 3  # in epochs
 
 @dataclass
 class _Record:
-    failures: int = 0  # epochs running in which no rollout succeeded
+    failures: int = 0  # epochs running in which its group was hopeless
     cooled: int = 0  # epochs begun since its cooldown started
+
+
+def hopeless(rewards: Sequence[float]) -> bool:
+    """No rollout earned anything, and none did better than another."""
+    return max(rewards) <= 0 and max(rewards) - min(rewards) < ROUNDING
 
 
 class Curriculum:

@@ -27,6 +27,11 @@ def _numbers(values: Any, steps: int, name: str) -> list[float]:
     return [float(value) for value in values]
 
 
+def score(episode: Episode) -> float:
+    """A reward to name in a recipe: the checker's score as it is, with its partial credit."""
+    return episode.reward or 0.0
+
+
 def rollouts(name: str, episodes: Sequence[Episode]) -> list[Rollout]:
     """A single number is paid on the last step. Episodes that were lost to a failure are left out."""
     function = load("reward", name)

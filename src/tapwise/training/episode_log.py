@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
+from tapwise.core import CheckpointError
 from tapwise.core.files import PARTIAL, atomic
+from tapwise.core.records import version_problem
 from tapwise.data.writing import SCREENSHOTS
 
 _NAME = r"[0-9a-f]{32}\.png"
@@ -33,9 +35,11 @@ class EpisodeLog:
                 size += len(line)
                 try:
                     row = json.loads(line)
+                    if problem := version_problem(row):
+                        raise CheckpointError(f"{self._path}:{number}: {problem}")
                     if (stages.index(row["stage"]), row["update"]) <= (stage, update) and line.endswith(b"\n"):
                         self._lines, self._size = number, size
-                except (ValueError, LookupError, TypeError, RecursionError):
+                except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                     continue
         os.truncate(self._path, self._size)
         self.played = max(played, self._lines)

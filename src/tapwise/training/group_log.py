@@ -8,8 +8,9 @@ from typing import Any
 from tapwise.algorithms.credit import Rollout, Trajectory
 from tapwise.core import Episode
 from tapwise.core.files import appending
+from tapwise.core.records import FORMAT_VERSION
 from tapwise.data.writing import append_episodes
-from tapwise.training.run_folder import EPISODES, FORMAT_VERSION, GROUPS
+from tapwise.training.run_folder import EPISODES, GROUPS
 
 Played = Sequence[tuple[Sequence[Episode], Sequence[Rollout]]]
 
@@ -30,14 +31,17 @@ def log_episodes(
     """`credit` has a trajectory for each rollout of `kept` that has steps."""
     credited = dict(zip((id(r.steps) for group in kept for r in group if r.steps), credit, strict=True))
     for group, (episodes, rollouts) in enumerate(played):
-        rewards, own = {id(r.steps): r.rewards for r in rollouts}, []
+        scored, own = iter(rollouts), []
         for episode in episodes:
             fields: dict[str, Any] = {}
-            if earned := rewards.get(id(episode.steps)):
-                fields["shaped_reward"] = round(sum(earned), 4)
-            if trajectory := credited.get(id(episode.steps)):
+            rollout = Rollout((), ()) if episode.reward is None else next(scored)
+            if rollout.rewards:
+                fields["shaped_reward"] = round(sum(rollout.rewards), 4)
+            if trajectory := credited.get(id(rollout.steps)):
                 fields["advantage"] = round(trajectory.advantage, 4)
-                if trajectory.by_step:
-                    fields["step_advantages"] = [round(value, 4) for value in trajectory.by_step]
+                if trajectory.by_step or len(rollout.steps) < len(episode.steps):  # a step with no loss gets 0
+                    values = trajectory.by_step or [trajectory.advantage] * len(rollout.steps)
+                    by_step = dict(zip(map(id, rollout.steps), values, strict=True))
+                    fields["step_advantages"] = [round(by_step.get(id(step), 0.0), 4) for step in episode.steps]
             own.append(fields)
         append_episodes(out / EPISODES, episodes, own, stage=stage, update=update, group=group)

@@ -4,7 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 from tapwise.core import TrainingStoppedError
 from tapwise.core.progress import progress_bar
@@ -33,9 +35,15 @@ _LOG_SECONDS = 30
 
 def _combined(steps: list[dict[str, float]]) -> dict[str, float]:
     """One update's metrics, from those of its optimiser steps. Only the first has fresh tokens to measure a gap on."""
-    rules: dict[str, Callable[[list[float]], float]] = {"reply_tokens": sum, "skipped": max, "logprob_gap": max}
+    rules: dict[str, Callable[[list[float]], float]] = {"reply_tokens": sum, "skipped": max}
+    rules |= dict.fromkeys(("logprob_gap", "fresh_tokens"), itemgetter(0))
     values = {name: [step[name] for step in steps if name in step] for step in steps for name in step}
     return {name: rules[name](own) if name in rules else sum(own) / len(own) for name, own in values.items()}
+
+
+def _rank(scores: dict[str, Any]) -> tuple[float, float]:
+    """Of equally successful weights, those with more partial credit are better."""
+    return scores["validation"], scores.get("validation_score", scores["validation"])
 
 
 class Loop:
@@ -78,17 +86,30 @@ class Loop:
                     self._logged = time.monotonic()
                     log.info("%s: update %d of %d: %s", name, state.update, stage.total, note)
         context.team.pull()
-        if name in state.best:
-            if not state.best[name]["update"]:
-                log.warning("%s: no update validated as well as the starting weights, so those are kept", name)
-            vlm.restore(self._folder.checkpoints / state.best[name]["checkpoint"])
+        self._hand_on(name)
+
+    def _hand_on(self, name: str) -> None:
+        state, measure = self._state, scoring.validation_measure(self._context, name)
+        if best := state.best.get(name):
+            self._context.vlm.restore(self._folder.checkpoints / best["checkpoint"])
+            update, why = best["update"], f"it has the best validation {measure}, {best['validation']:.3f}"
+            why += "" if update else "; no update validated as well as the starting weights, so those are kept"
+        else:
+            lack = "eval.live is false" if name == "rl" else "there is no eval.validation_file to choose by"
+            cause = f"{key_of(name)}.validate_every is 0" if measure else lack
+            update, why = state.update, f"it is the last, and {cause}"
+        level = logging.INFO if update else logging.WARNING
+        log.log(level, "%s: hands on update %d of %d: %s", name, update, state.update, why)
 
     def _update(self, name: str, stage: Stage) -> dict[str, float]:
         state, context, started = self._state, self._context, time.monotonic()
         batch = stage.batch(state.update)
         collected = time.monotonic()
-        team = context.learner()
-        steps = context.pool.meanwhile(lambda: [team.update(samples, batch.lr) for samples in batch.minibatches])
+        # With nothing to learn from, the weights keep their version, and so are not published again.
+        steps = [{"reply_tokens": 0, "grad_norm": 0.0, "lr": batch.lr, "skipped": 0}]
+        if batch.minibatches:
+            team = context.learner()
+            steps = context.pool.meanwhile(lambda: [team.update(samples, batch.lr) for samples in batch.minibatches])
         metrics = batch.metrics | _combined(steps)
         metrics |= {"collect_seconds": collected - started, "learn_seconds": time.monotonic() - collected}
         # The metrics describe the weights that the last applied update left.
@@ -120,7 +141,7 @@ class Loop:
             return every > 0 and (last or (state.update % every == 0 and not state.bad_updates))
 
         if due(self._validate_every(name, stage)):
-            metrics["validation"] = self._validate(name)
+            metrics |= self._validate(name)
         self._metrics.write(name, state.update, metrics)
         if due(settings.checkpoint_every) or state.best.get(name, {}).get("update") == state.update:
             self._checkpoint(name, stage)
@@ -128,14 +149,17 @@ class Loop:
     def _validate_every(self, name: str, stage: Stage) -> int:
         return stage.settings.validate_every if scoring.validation_measure(self._context, name) else 0
 
-    def _validate(self, name: str) -> float:
-        state, score = self._state, scoring.validate(self._context, name)
+    def _validate(self, name: str) -> dict[str, float]:
+        state, scores = self._state, scoring.validate(self._context, name)
         measure = scoring.validation_measure(self._context, name)
-        log.info("%s: update %d: validation %s %.3f", name, state.update, measure, score)
-        if score >= state.best.get(name, {}).get("validation", 0):
-            checkpoint = self._checkpoint_name(name, state.update)
-            state.best[name] = {"checkpoint": checkpoint, "update": state.update, "validation": score}
-        return score
+        partial = f", mean score {scores['validation_score']:.3f}" if "validation_score" in scores else ""
+        log.info("%s: update %d: validation %s %.3f%s", name, state.update, measure, scores["validation"], partial)
+        if name not in state.best or _rank(scores) >= _rank(state.best[name]):
+            state.best[name] = {
+                "checkpoint": self._checkpoint_name(name, state.update),
+                "update": state.update,
+            } | scores
+        return scores
 
     def _test(self, name: str) -> None:
         state, scores = self._state, scoring.test(self._context, name)
@@ -143,7 +167,8 @@ class Loop:
         state.results.append({"name": name, **scores, "seconds": state.seconds, "best": state.best.get(name)})
         state.seconds = 0.0
         if scores["episodes"]:
-            log.info("%s: success %.3f on %d unseen instances", name, scores["success"], scores["episodes"])
+            partial = f", mean score {scores['mean_score']:.3f}" if scores["mean_score"] != scores["success"] else ""
+            log.info("%s: success %.3f on %d unseen instances%s", name, scores["success"], scores["episodes"], partial)
         if sop := scores.get("sop"):
             log.info("%s: SOP score %.3f on %d unseen episodes", name, sop["score"], sop["episodes"])
 

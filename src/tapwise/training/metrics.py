@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,14 +12,15 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tapwise.core.files import appending, remove
-from tapwise.training.run_folder import FORMAT_VERSION, METRICS
+from tapwise.core.files import appending
+from tapwise.core.records import FORMAT_VERSION, parse_record
+from tapwise.training.run_folder import METRICS
 from tapwise.training.tracking import Tracker
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:
-    with (out / METRICS).open(encoding="utf-8") as file:
-        return [json.loads(line) for line in file]
+    with (path := out / METRICS).open("rb") as file:
+        return [parse_record(line, f"{path}:{number}") for number, line in enumerate(file, 1)]
 
 
 def _event(row: dict[str, Any]) -> Event:
@@ -37,8 +39,10 @@ class MetricsLog:
 
     def __init__(self, out: Path, tracker: Tracker | None = None) -> None:
         self._path, self._tracker, board = out / METRICS, tracker, out / "tensorboard"
-        remove(board)
-        board.mkdir()
+        board.mkdir(exist_ok=True)
+        for path in board.iterdir():
+            if re.fullmatch(r"events\.out\.tfevents\.\d+\.\d+", path.name):
+                path.unlink()
         self._events = board / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}"
         self._plot([Event(wall_time=time.time(), file_version="brain.Event:2"), *map(_event, read_metrics(out))])
 

@@ -1,6 +1,7 @@
 """Groups from live devices, with AdaGRPO's parts: SPA, replay, pruning and FCF."""
 
 import logging
+import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import astuple
@@ -9,8 +10,9 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from tapwise.algorithms import own
 from tapwise.algorithms.credit import Rollout, Trajectory, prune_negatives, shaped_rewards
-from tapwise.algorithms.curriculum import Curriculum
+from tapwise.algorithms.curriculum import PATIENCE, Curriculum, hopeless
 from tapwise.algorithms.replay import PositiveReplay
 from tapwise.core import Episode, Screenshot, Task
 from tapwise.core.seeds import derive_seed
@@ -40,7 +42,10 @@ class Online:
         self._policy = context.engine.policy(s.temperature)
         self._ahead = deque[tuple[list[Task], Started]]()  # for the next updates
         self._owed = deque[list[Task]]()  # drawn ahead before the run was resumed, and so not yet played
+        self._versions = deque[int](maxlen=s.max_staleness + 1)  # of the weights, as each of the last updates began
         context.stack.callback(self.stop)
+        if s.fcf and not s.fcf_history and s.updates <= (idle := PATIENCE * math.ceil(s.tasks / s.groups)):
+            log.info("rl: FCF would act after update %d, so it will not in this run; lower rl.tasks if it should", idle)
 
     def stop(self) -> None:
         for _, started in self._ahead:
@@ -61,29 +66,36 @@ class Online:
         if not (update or first) and s.fcf and s.fcf_history:
             shared = self._curriculum.inherit(failure_history(s.fcf_history))
             log.info("rl: %d failing tasks of rl.fcf_history are in this pool; pools of one seed share tasks", shared)
+        context.publish()
         if not first:
             self._spa_cuts = 0
-        context.publish()
+            self._versions.append(context.vlm.version)
         tasks, started = self._ahead.popleft() if self._ahead and not first else self._start(update, first, count)
         for later in range(update + 1 + len(self._ahead), min(update + 1 + s.max_staleness, s.updates)):
             self._ahead.append(self._start(later, 0, s.groups))
         episodes, groups = context.pool.finish(started), []
         for g, task in enumerate(tasks):
             played = episodes[g * s.group_size : (g + 1) * s.group_size]
-            if scored := [episode for episode in played if episode.reward is not None]:
-                self._report(task, scored)
-            rewards = shaped_rewards(scored, s.spa, s.spa_alpha)
-            self._spa_cuts += sum(0 < reward < 1 for reward in rewards)
-            rollouts = [
-                Rollout(episode.steps, (*[0.0] * (len(episode.steps) - 1), reward) if episode.steps else ())
-                for episode, reward in zip(scored, rewards, strict=True)
-            ]
-            groups.append(Group(played, rollouts))
+            scored = [episode for episode in played if episode.reward is not None]
+            groups.append(Group(played, rollouts := self._rollouts(scored)))
+            if scored:
+                self._report(task, scored, rollouts)
         return groups
 
-    def _report(self, task: Task, scored: Sequence[Episode]) -> None:
+    def _rollouts(self, scored: Sequence[Episode]) -> list[Rollout]:
+        s = self.settings
+        if s.reward:
+            return own.rollouts(s.reward, scored)
+        rewards = shaped_rewards(scored, s.spa, s.spa_alpha)
+        self._spa_cuts += sum(0 < reward < 1 for reward in rewards)
+        return [
+            Rollout(episode.steps, (*[0.0] * (len(episode.steps) - 1), reward) if episode.steps else ())
+            for episode, reward in zip(scored, rewards, strict=True)
+        ]
+
+    def _report(self, task: Task, scored: Sequence[Episode], rollouts: Sequence[Rollout]) -> None:
         solved = any(episode.success for episode in scored)
-        self._curriculum.report(task, solved)
+        self._curriculum.report(task, solved or not hopeless([sum(rollout.rewards) for rollout in rollouts]))
         if solved:
             self._solved.add(task)
             del self._unsolved[task]
@@ -104,8 +116,8 @@ class Online:
         metrics = self._mixed | {"replay_buffer": len(self._replay.items), "epoch": self._curriculum.epoch} | tasks
         metrics |= {"spa_cuts": self._spa_cuts, "unsolved_rollouts": self._unsolved.total()}
         if self.settings.max_staleness:
-            versions = [g.version for episode in episodes for step in episode.steps if (g := step.reply.generation)]
-            metrics["staleness"] = (self._context.vlm.version - min(versions)) / self.settings.minibatches
+            oldest = min(g.version for episode in episodes for step in episode.steps if (g := step.reply.generation))
+            metrics["staleness"] = sum(version > oldest for version in self._versions)
         return metrics | {f"pool_{name}": count for name, count in self._context.pool.health().items()}
 
     def save(self, folder: Path) -> dict[str, Any]:
@@ -113,7 +125,7 @@ class Online:
             return value if isinstance(value, str) else {"image": store_screenshot(folder, value)}
 
         def step(g: Generation) -> dict[str, Any]:
-            return vars(g) | {"prompt": [[message.role, [part(p) for p in message.parts]] for message in g.prompt]}
+            return vars(g) | {"prompt": [[m.role, [part(p) for p in m.parts], m.thinking] for m in g.prompt]}
 
         replay = [vars(t) | {"steps": [step(g) for g in t.steps]} for t in self._replay.items]
         ahead = [[astuple(task) for task in tasks] for tasks in (*(tasks for tasks, _ in self._ahead), *self._owed)]
@@ -134,13 +146,13 @@ class Online:
 
         def step(g: dict[str, Any]) -> Generation:
             prompt = [
-                Message(role, tuple(p if isinstance(p, str) else image(p["image"]) for p in parts))
-                for role, parts in g["prompt"]
+                Message(role, tuple(p if isinstance(p, str) else image(p["image"]) for p in parts), *thinking)
+                for role, parts, *thinking in g["prompt"]
             ]
             return Generation(tuple(prompt), tuple(g["tokens"]), tuple(g["logprobs"]), g["version"])
 
         self._replay.items = [Trajectory(**t | {"steps": tuple(map(step, t["steps"]))}) for t in state["replay"]]
         self._curriculum.restore(state["curriculum"])
-        self._owed = deque([Task(*task) for task in tasks] for tasks in state.get("ahead", ()))
-        self._solved = {Task(*task) for task in state.get("solved", ())}
-        self._unsolved = Counter({Task(template, seed): count for template, seed, count in state.get("unsolved", ())})
+        self._owed = deque([Task(*task) for task in tasks] for tasks in state["ahead"])
+        self._solved = {Task(*task) for task in state["solved"]}
+        self._unsolved = Counter({Task(template, seed): count for template, seed, count in state["unsolved"]})

@@ -18,7 +18,7 @@ from tapwise.evaluation.live import play
 from tapwise.evaluation.recorded import warn_of_obstacles
 from tapwise.learner.settings import world_size
 from tapwise.policies import is_url, load_policy
-from tapwise.policies.local import within_processor_limit
+from tapwise.policies.local import adapted
 from tapwise.policies.scripted import SCRIPTS, ScriptedPolicy
 from tapwise.policies.settings import choose_dialect
 from tapwise.rollout.pool import Pool
@@ -96,6 +96,8 @@ def load_context(
     out: Path,
     stack: ExitStack,
 ) -> Context:
+    import torch
+
     from tapwise.models.folders import find
     from tapwise.models.vlm import Vlm
 
@@ -106,9 +108,12 @@ def load_context(
             choose_dialect(recipe.teacher.dialect, find(teacher))
     elsewhere = world_size(recipe.learner) > 1 or recipe.learner.cpu_offload or recipe.asynchronous
     idle = elsewhere and recipe.rollout.engine != "local"  # then this copy only encodes prompts and is saved
-    vlm = Vlm(recipe.model.model_copy(update={"device": "cpu"}) if idle else recipe.model, recipe.seed)
+    aside = {"device": "cpu"}
+    if idle and recipe.model.precision == "auto" and recipe.model.device != "cpu" and torch.cuda.is_available():
+        aside["precision"] = "bf16"  # the learner's, so that frozen weights are not widened to fp32
+    vlm = Vlm(recipe.model.model_copy(update=aside) if idle else recipe.model, recipe.seed)
     dialect = choose_dialect(recipe.dialect.model_dump(exclude_unset=True), vlm.folder)
-    dialect = within_processor_limit(dialect, vlm)
+    dialect = adapted(dialect, vlm)
     examples = _expressible(examples, dialect)
     if "semi-online" in recipe.stages:
         warn_of_obstacles(episodes_of(examples), recipe.semi_online.rule, dialect)
@@ -182,7 +187,8 @@ def _refuse_long(context: Context) -> None:
     for example in context.examples:
         if (length := vlm.encoder.length(context.prompt(example))) > vlm.settings.max_prompt_tokens:
             raise DataError(_too_long(example.name, length, vlm))
-        if (length := len(vlm.encoder.encode_reply(example.label(context.dialect)))) > vlm.settings.max_reply_tokens:
+        label = vlm.encoder.encode_reply(example.label(context.dialect), context.dialect.settings.thinking)
+        if (length := len(label)) > vlm.settings.max_reply_tokens:
             raise DataError(f"{example.name}: its action takes {length} tokens; raise model.max_reply_tokens")
 
 

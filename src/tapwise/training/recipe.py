@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
 
 from tapwise.algorithms import own
 from tapwise.cluster.settings import ClusterSettings
 from tapwise.core import ConfigError
+from tapwise.core.redaction import redact
 from tapwise.core.settings import Settings, assign, flatten, suggest
 from tapwise.core.toml import read_toml
 from tapwise.dialects import DialectSettings, make_dialect
@@ -30,6 +31,8 @@ from tapwise.training.settings import (
 )
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+# Keys whose built-in value has changed. They count as defaults, so that a run begun with the old value resumes.
+_REVISED = {name: ["rl.groups"] for name in BUILT_IN if name.startswith(("androidworld-", "androidlab-"))}
 
 
 class Recipe(Settings):
@@ -38,7 +41,8 @@ class Recipe(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Keys all randomness, and chooses the instances."""
     stages: list[Literal["sft", "reason", "semi-online", "rl"]] = Field(default=["sft", "reason", "rl"], min_length=1)
-    """The stages to run, each at most once and each starting from the one before."""
+    """The stages to run, each at most once and each starting from the one before. With `data.files`, and no
+    demonstrations or `[env]`, the default has no `rl`."""
     keep_checkpoints: int = Field(default=3, ge=2)
     """How many of the latest checkpoints are kept. Each stage's best is kept as well."""
     keep_episodes: int | Literal["all"] = 100_000
@@ -81,20 +85,22 @@ class Recipe(Settings):
             raise ValueError(f'must be at least 1, or "all", not {value!r}')
         return value
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _not_live_by_default(cls, values: Any) -> Any:
-        """A recipe that works on recordings and never mentions an environment is not scored in the default one."""
+    def _files_alone(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """A recipe that learns from files and never mentions an environment does not use the default one."""
         match values:
             case {"data": {"demonstrations": count}} if count:
-                return values
+                return validate(values)
             case {"env": dict(env)} if env.keys() - {"devices"}:
-                return values
-            case dict() if isinstance(table := values.get("eval", {}), dict) and isinstance(values.get("stages"), list):
-                recorded = "semi-online" in values["stages"] or table.get("test_file") or table.get("validation_file")
-                if recorded and "rl" not in values["stages"]:
-                    return values | {"eval": {"live": False} | table}
-        return values
+                return validate(values)
+            case {"data": {"files": [_, *_]}} if isinstance(table := values.get("eval", {}), dict):
+                if isinstance(stages := values.get("stages", ["sft", "reason"]), list) and "rl" not in stages:
+                    recipe = validate({**values, "stages": stages, "eval": {"live": False} | table})
+                    recipe.model_fields_set.intersection_update(values)
+                    recipe.eval.model_fields_set.intersection_update(table)
+                    return recipe
+        return validate(values)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -113,8 +119,15 @@ class Recipe(Settings):
             raise ValueError("with rl.max_staleness the servers never sleep, so they cannot have rollout.share_gpus")
         if self.rollout.rivals_learner and (both := sorted(set(self.learner.gpus) & set(self.rollout.gpus))):
             raise ValueError(f"learner.gpus and rollout.gpus both have {both}; part them, or set rollout.share_gpus")
+        if self.model.quantize != "none" and (self.learner.processes > 1 or self.learner.cpu_offload):
+            raise ValueError("FSDP2 cannot shard 4-bit weights; leave out model.quantize, or use one learner process")
         make_dialect(self.dialect)
         return self
+
+    @property
+    def plays(self) -> bool:
+        """Whether it uses its environment at all."""
+        return bool(self.eval.live or self.eval.sop or self.data.demonstrations or "rl" in self.stages)
 
     @property
     def asynchronous(self) -> bool:
@@ -134,8 +147,8 @@ class Recipe(Settings):
         return list(dict.fromkeys(names))
 
     def table(self) -> dict[str, Any]:
-        """A table that parses to this recipe again, even if the defaults change."""
-        return self.model_dump(mode="json") | {"dialect": self.dialect.model_dump(exclude_unset=True)}
+        """A table that parses to this recipe again, even if the defaults change. Its secrets are masked."""
+        return redact(self.model_dump(mode="json") | {"dialect": self.dialect.model_dump(exclude_unset=True)})
 
     def flat(self) -> dict[str, Any]:
         """The table by dotted keys."""
@@ -157,6 +170,9 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     table, lines = read_toml(path, "recipe")
     assign(table, overrides or {})
     recipe = Recipe.parse(table, str(name), {key: n for key, n in lines.items() if key not in (overrides or {})})
+    for key in set(_REVISED.get(str(name).lower(), ())) - dict(flatten(overrides or {})).keys():
+        table_name, _, field = key.partition(".")
+        getattr(recipe, table_name).model_fields_set.discard(field)
     for stage in recipe.rl_stages.values():  # not in a validator: a run's stored recipe must not choose code to run
         for kind, function in stage.model_dump(include={"reward", "advantages"}, exclude_none=True).items():
             own.load(kind, function)

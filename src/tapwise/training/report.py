@@ -13,6 +13,7 @@ from tapwise.viewer.film import gif
 
 CURVE, GIF = "learning_curve.png", "before_after.gif"
 _BLUE = "#3f5fd0"
+_PLAYED = ("episodes", "env_errors", "server_errors", "no_verdict", "starts_solved")
 
 
 def draw_report(out: Path, results: list[dict[str, Any]]) -> None:
@@ -21,7 +22,7 @@ def draw_report(out: Path, results: list[dict[str, Any]]) -> None:
     if not results[-1]["episodes"]:
         return
     episodes = read_episodes(out / EVALUATION)
-    count = sum(results[-1].get(key, 0) for key in ("episodes", "env_errors", "server_errors", "no_verdict"))
+    count = sum(results[-1].get(key, 0) for key in _PLAYED)
     pairs = [
         (a, b) for a, b in zip(episodes[-2 * count : -count], episodes[-count:], strict=True) if a.steps and b.steps
     ]

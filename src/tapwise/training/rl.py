@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
-from tapwise.algorithms import own
 from tapwise.algorithms.credit import Rollout, Trajectory, split_by_group, to_samples
 from tapwise.core import Episode, StopReason, TrainingStoppedError
 from tapwise.core.types import Sample
@@ -94,9 +93,10 @@ class RlStage:
         scored = [episode for episode in episodes if episode.reward is not None]
         metrics = {
             "success": fmean(episode.success for episode in scored),
+            "mean_score": fmean(episode.reward or 0 for episode in scored),
             "episodes": len(scored),
             "env_steps": self._env_steps,
-            "env_errors": len(episodes) - len(scored),
+            "env_errors": sum(e.reward is None and e.stop != StopReason.STARTS_SOLVED for e in episodes),
             "mean_steps": fmean(len(episode.steps) for episode in scored),
             "invalid": fmean(episode.stop == StopReason.INVALID_REPLY for episode in scored),
             "reward": fmean(sum(rollout.rewards) for rollout in rollouts),
@@ -108,15 +108,13 @@ class RlStage:
         self._explain_flat_groups(metrics, dry=not kept)
         if self.finished(update + 1):
             self._source.stop()
-        return Batch([samples for samples in minibatches if samples] or [[]], lr, metrics)
+        return Batch([samples for samples in minibatches if samples], lr, metrics)
 
     def _collect(self, update: int) -> tuple[list[Group], list[Sequence[Rollout]], int]:
         """Every group played, those kept, and the refills. A refill plays as many groups as are missing."""
         s, played, kept = self.settings, list[Group](), list[Sequence[Rollout]]()
         for refills in range(1 + s.max_refills * s.dynamic_sampling):  # noqa: B007
             for group in self._source.play(update, len(played), s.groups - len(kept)):
-                if s.reward:
-                    group = group._replace(rollouts=own.rollouts(s.reward, group.episodes))
                 if group.rollouts and (not s.dynamic_sampling or s.has_signal(group.rollouts)):
                     kept.append([replace(rollout, group=update * s.groups + len(kept)) for rollout in group.rollouts])
                 played.append(group)
@@ -146,6 +144,8 @@ class RlStage:
             if metrics["success"] > 0.5
             else "The tasks are rarely solved: add demonstrations or easier tasks, or raise the group_size."
         )
+        if metrics["mean_score"] > metrics["success"] and not self.settings.reward:
+            advice += ' To learn from partial credit, set reward = "tapwise.algorithms.own:score".'
         if self._dry_updates == MAX_DRY_UPDATES:
             log.warning(
                 "%s ends early: %d updates running found no group with a signal. %s", name, MAX_DRY_UPDATES, advice
@@ -161,5 +161,5 @@ class RlStage:
 
     def restore(self, state: dict[str, Any], folder: Path) -> None:
         self._source.restore(state, folder)
-        self._flat_updates, self._dry_updates = state["flat_updates"], state.get("dry_updates", 0)
-        self._env_steps = state.get("env_steps", 0)
+        self._flat_updates, self._dry_updates = state["flat_updates"], state["dry_updates"]
+        self._env_steps = state["env_steps"]

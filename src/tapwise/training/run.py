@@ -15,15 +15,18 @@ from tapwise.core import CheckpointError, InputError, TrainingStoppedError
 from tapwise.core.errors import LearnerLostError
 from tapwise.core.extras import require
 from tapwise.core.files import write_json
+from tapwise.core.privacy import make_private
+from tapwise.core.records import FORMAT_VERSION, read_record
+from tapwise.core.redaction import hiding
 from tapwise.evaluation.judge import make_judge
 from tapwise.evaluation.scores import versions
 from tapwise.learner.settings import is_follower, under_torchrun
 from tapwise.learner.torchrun import follow, leading
 from tapwise.rollout.pool import Pool
-from tapwise.training.dataset import fingerprint
+from tapwise.training.dataset import fingerprint, swipe_settings
 from tapwise.training.prepare import load_context, load_files, record_demonstrations, start_team
 from tapwise.training.recipe import Recipe, key_of, load_recipe
-from tapwise.training.run_folder import FORMAT_VERSION, SUMMARY, RunFolder, State, failure_history, read_state
+from tapwise.training.run_folder import SUMMARY, RunFolder, State, failure_history, read_state
 from tapwise.training.stage import Context
 from tapwise.training.tracking import Tracker
 
@@ -44,6 +47,8 @@ def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | No
         follow()
     with leading(), ExitStack() as stack:
         plan, folder = load_recipe(recipe, overrides), RunFolder(Path(out))
+        stack.enter_context(hiding(plan.model_dump()))
+        plan = _settled(plan, folder)
         if plan.wandb.project:
             require("wandb", "wandb.project")
         if plan.learner.processes > 1 and not under_torchrun():
@@ -51,11 +56,20 @@ def train(recipe: str | Path, out: str | Path, overrides: Mapping[str, Any] | No
         stack.enter_context(environment(plan.learner.variables()))
         pool = stack.enter_context(Pool(plan.env, judge=make_judge(plan.judge), cluster=plan.cluster))
         stack.enter_context(folder.locked())
+        if pool.hooks.physical:
+            make_private(folder.path)
         try:
             return _train(plan, folder, pool, stack)
         except TrainingStoppedError as error:
             kept = "".join(f"\nThe last good checkpoint is {path}; {_GO_ON}" for path in folder.saved()[-1:])
             raise TrainingStoppedError(f"training stopped: {error}{kept}") from None
+
+
+def _settled(recipe: Recipe, folder: RunFolder) -> Recipe:
+    settled, asked = folder.settled(recipe), recipe.flat()
+    if kept := [f"{key} = {json.dumps(value)}" for key, value in settled.flat().items() if value != asked.get(key)]:
+        log.warning("%s keeps the values that it began with: %s", folder.path, ", ".join(kept))
+    return settled
 
 
 def _last(folder: RunFolder) -> tuple[Path | None, State]:
@@ -90,7 +104,7 @@ def _run_stages(context: Context, folder: RunFolder, data: str, tracker: Tracker
 
 
 def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> dict[str, Any]:
-    recipe = folder.settled(recipe)
+    pool.spread = not folder.early
     examples, recorded = load_files(recipe, pool, probe=not folder.begun)
     data = fingerprint(examples, [episode for episodes in recorded.values() for episode in episodes])
     data += pool.hooks.fingerprint() or ""
@@ -98,8 +112,9 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> d
     resized = {name: table.updates for name, table in recipe.rl_stages.items() if f"{key_of(name)}.updates" in changed}
     if (folder.path / SUMMARY).exists() and not resized:
         log.info("%s is already finished", folder.path)
-        return json.loads((folder.path / SUMMARY).read_bytes())
+        return read_record(folder.path / SUMMARY, CheckpointError)
     latest, state = _last(folder)
+    folder.refuse_loss(recipe, state)
     for name, updates in resized.items():
         if name in recipe.stages[: state.stage]:
             raise CheckpointError(f"{key_of(name)}.updates cannot change: {folder.path} has gone on to a later stage")
@@ -128,13 +143,15 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> d
     tracker = stack.enter_context(Tracker(recipe, folder.path))
     state = _run_stages(context, folder, data, tracker)
     context.rest_servers()
-    export(context)
+    with folder.replacing_model():
+        export(context)
     draw_report(folder.path, state.results)
     summary = {
         "format_version": FORMAT_VERSION,
         "stages": state.results,
         "recipe": recipe.table() | {"dialect": context.dialect.settings.model_dump()},
-        "step_limits": pool.budgets,
+        "step_limits": pool.budgets if recipe.plays else {},
+        "swipes": swipe_settings([*recipe.data.files, recipe.eval.test_file, recipe.eval.validation_file]),
         "runtime": context.team.runtime(),
         "rollout": context.engine.describe(),
         "changes": changes,

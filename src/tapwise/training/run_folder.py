@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -11,11 +12,13 @@ from typing import Any
 
 from tapwise.core import CheckpointError
 from tapwise.core.files import PARTIAL, atomic, claimed, remove, resumable, sync, write_json
+from tapwise.core.records import FORMAT_VERSION, read_record
+from tapwise.core.redaction import redact
 from tapwise.envs.settings import PLACEMENT
+from tapwise.training import defaults
 from tapwise.training.episode_log import EpisodeLog
 from tapwise.training.recipe import Recipe
 
-FORMAT_VERSION = 1
 EPISODES, EVALUATION, METRICS, SUMMARY = "episodes.jsonl", "evaluation.jsonl", "metrics.jsonl", "summary.json"
 SOP_EVALUATION, DEMONSTRATIONS = "evaluation_sop.jsonl", "demonstrations"
 GROUPS = "groups.jsonl"
@@ -27,6 +30,8 @@ CHANGEABLE = (
     "model.sample_batch_tokens",
     "model.device",
     "model.flex_attention",
+    "model.compile",
+    "model.activation_checkpointing",
     *(f"env.{key}" for key in PLACEMENT),
     "cluster.*",
     "learner.*",
@@ -38,7 +43,10 @@ CHANGEABLE = (
 )
 _RUN, _STATE = "run.json", "state.json"
 _LOGS = (EPISODES, EVALUATION, SOP_EVALUATION, METRICS, GROUPS)
-_LARGE = (EPISODES, "model", *RECORDINGS.values())
+_MODEL, _REPLACED = "model", "model.replaced"
+_LARGE = (EPISODES, _MODEL, *RECORDINGS.values())
+_CHECKPOINT = r"\d-(sft|reason|semi-online|rl)-\d{7,}"
+_WEIGHTS = r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
 _DATA = "the contents of data.files, or of the files that it is scored by"
 
 
@@ -58,18 +66,20 @@ class State:
     episodes: int = 0  # saved so far, pruned ones too
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        if content.pop("format_version") > FORMAT_VERSION:
-            raise CheckpointError(f"{path} was written by a newer tapwise")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from None
+def _read(path: Path, *keys: str) -> dict[str, Any]:
+    content = read_record(path, CheckpointError)
+    if missing := [key for key in ("format_version", *keys) if key not in content]:
+        raise CheckpointError(f"cannot read {path}: it has no {missing[0]!r}")
+    del content["format_version"]
     return content
 
 
+def _may_change(key: str) -> bool:
+    return any(fnmatch(key, free) for free in CHANGEABLE)
+
+
 def read_state(checkpoint: Path) -> State:
-    content = _read(checkpoint / _STATE)
+    content = _read(checkpoint / _STATE, "files")
     for name, size in content.pop("files").items():
         if not (path := checkpoint / name).is_file() or path.stat().st_size != size:
             raise CheckpointError(f"{path} is missing or cut short; remove {checkpoint} to resume from the one before")
@@ -97,16 +107,34 @@ class RunFolder:
     def begun(self) -> bool:
         return (self.path / _RUN).exists()
 
+    def _run(self) -> dict[str, Any]:
+        return _read(self.path / _RUN, "recipe", "data", "changes")
+
+    @property
+    def early(self) -> bool:
+        """Whether the run was begun before `run.json` told the recipe's own keys from the defaults."""
+        return self.begun and self._run().get("given") is None
+
     def settled(self, recipe: Recipe) -> Recipe:
-        """A recipe that leaves `keep_episodes` out takes the run's, so that a default never deletes anything."""
-        if not self.begun or "keep_episodes" in recipe.model_fields_set:
+        """A key that the recipe left out, and still does, keeps the run's value. No default ever deletes anything."""
+        if not self.begun:
             return recipe
-        return recipe.model_copy(update={"keep_episodes": self._recorded()[0].keep_episodes})
+        given = self._run().get("given") or ()
+
+        def takes(key: str) -> bool:
+            return key.startswith("keep_") or not (key in given or _may_change(key))
+
+        kept = defaults.filled(recipe, self._recorded()[0], takes)
+        for name in ("eval", "semi_online") if self.early else ():
+            if (table := getattr(kept, name)).rule == "strict":
+                kept = kept.model_copy(update={name: table.model_copy(update={"rule": "word-f1"})})
+        return kept
 
     def _recorded(self) -> tuple[Recipe, str]:
-        """Its recipe and its data's fingerprint. A run from before `keep_episodes` keeps them all."""
-        run = _read(self.path / _RUN)
-        return Recipe.parse({"keep_episodes": "all"} | run["recipe"], str(self.path / _RUN)), run["data"]
+        """Its recipe and its data's fingerprint."""
+        run = self._run()
+        table = defaults.renamed(run["recipe"]) if self.early else run["recipe"]
+        return Recipe.parse(table, str(self.path / _RUN)), run["data"]
 
     def changes(self, recipe: Recipe, data: str) -> dict[str, Any]:
         """How a recipe and its data's fingerprint differ from the run's. Refuses what would make it another run."""
@@ -115,7 +143,7 @@ class RunFolder:
         recorded, recorded_data = self._recorded()
         old, new = recorded.flat() | {_DATA: recorded_data}, self.settled(recipe).flat() | {_DATA: data}
         changed = {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)}
-        fixed = {key: pair for key, pair in changed.items() if not any(fnmatch(key, free) for free in CHANGEABLE)}
+        fixed = {key: pair for key, pair in changed.items() if not _may_change(key)}
         if refused := [f"  {key}: {was!r} -> {now!r}" for key, (was, now) in fixed.items()]:
             advice = (
                 "Only the number of updates, token batches, devices, time-outs and what is kept may change. "
@@ -124,17 +152,41 @@ class RunFolder:
             raise CheckpointError("\n".join([f"{self.path} holds a run with other settings:", *refused, advice]))
         return changed
 
+    def refuse_loss(self, recipe: Recipe, state: State) -> None:
+        """Going back to `state` must not undo a run whose checkpoints were deleted."""
+        saved, model, metrics = self.saved(), self.path / _MODEL, self.path / METRICS
+        behind = metrics.exists() and metrics.stat().st_size > state.log_sizes.get(METRICS, 0)
+        finished = (self.path / SUMMARY).exists()
+        best = state.best.get(recipe.stages[state.stage], {}).get("checkpoint")
+        if not saved and (behind or finished or model.exists()):
+            problem, other = "has no checkpoints left, and starting again would erase what it holds", ""
+        elif finished and behind:
+            problem = "has lost its last checkpoint, and going back would erase its later logs and its model"
+            other = f"\nTo go back to {saved[-1].name} all the same, delete {self.path / SUMMARY}"
+        elif best and self.checkpoints / best not in saved:
+            problem, other = f"has lost {best}, the best weights of its stage", ""
+        else:
+            return
+        advice = "To start again, use a new --out"
+        if start := model if model.is_dir() else next(reversed(saved), None):
+            stages = json.dumps(recipe.stages[-1:] if start == model else recipe.stages[state.stage :])
+            advice = f"To go on from its weights, use a new --out with --set model.path={start} --set 'stages={stages}'"
+        raise CheckpointError(f"{self.path} {problem}.\n{advice}{other}")
+
     def begin(self, recipe: Recipe, data: str, state: State) -> list[dict[str, Any]]:
         """Record the recipe, and forget whatever happened after `state`. Returns every change ever accepted."""
-        recipe, history = self.settled(recipe), _read(self.path / _RUN)["changes"] if self.begun else []
+        recipe, history = self.settled(recipe), redact(self._run()["changes"]) if self.begun else []
         if changed := self.changes(recipe, data):
             history.append({"stage": recipe.stages[state.stage], "update": state.update, "settings": changed})
         # Before anything is written: what a killed run left may be what fills the disk.
-        for leftover in [*self.checkpoints.glob(f"*{PARTIAL}"), *(self.path / (name + PARTIAL) for name in _LARGE)]:
+        for leftover in [
+            *self._named(_CHECKPOINT + re.escape(PARTIAL)),
+            *(self.path / (name + PARTIAL) for name in _LARGE),
+        ]:
             remove(leftover)
         (self.path / SUMMARY).unlink(missing_ok=True)
         run = {"format_version": FORMAT_VERSION, "recipe": recipe.table(), "data": data, "changes": history}
-        write_json(self.path / _RUN, run)
+        write_json(self.path / _RUN, run | {"given": None if self.early else list(defaults.given(recipe))})
         for name in _LOGS:
             (log := self.path / name).touch()
             if name != EPISODES:
@@ -152,7 +204,10 @@ class RunFolder:
 
     def saved(self) -> list[Path]:
         """The complete checkpoints, oldest first."""
-        return sorted(path for path in self.checkpoints.glob("[0-9]-*-[0-9]*") if path.suffix != PARTIAL)
+        return self._named(_CHECKPOINT)
+
+    def _named(self, pattern: str) -> list[Path]:
+        return sorted(path for path in self.checkpoints.glob("*") if re.fullmatch(pattern, path.name) and path.is_dir())
 
     @contextmanager
     def checkpoint(self, name: str, state: State, keep: int) -> Iterator[Path]:
@@ -172,7 +227,7 @@ class RunFolder:
 
     def _prune(self, keep: int) -> None:
         latest = self.saved()[-keep:]
-        wanted = {best["checkpoint"] for path in latest for best in _read(path / _STATE)["best"].values()}
+        wanted = {best["checkpoint"] for path in latest for best in _read(path / _STATE, "best")["best"].values()}
         for old in self.saved()[:-keep]:
             if old.name not in wanted:
                 self.discard(old.name)
@@ -180,5 +235,35 @@ class RunFolder:
             self._episodes.prune(self._keep_episodes)
 
     def discard(self, name: str) -> None:
-        if (path := self.checkpoints / name).exists():
-            remove(path.rename(path.with_name(name + PARTIAL)))
+        """Files that were put in the checkpoint later move to a folder beside it."""
+        if not ((path := self.checkpoints / name) / _STATE).exists():
+            return
+        written = {_STATE, *_read(path / _STATE, "files")["files"]}
+        for file in [file for file in path.rglob("*") if not file.is_dir()]:
+            if (inner := file.relative_to(path)).as_posix() not in written:
+                (target := path.with_name(f"{name}-yours") / inner).parent.mkdir(parents=True, exist_ok=True)
+                file.rename(target)
+        remove(path.rename(path.with_name(name + PARTIAL)))
+
+    @contextmanager
+    def replacing_model(self) -> Iterator[None]:
+        """Around an export. What the old folder holds besides a model, such as a model card, moves to the new one."""
+        model, old = self.path / _MODEL, self.path / _REPLACED
+        if old.exists() and model.exists():  # a kill came between the export and the end of the move
+            self._move_model_files()
+        if model.exists():
+            model.rename(old)
+        try:
+            yield
+        finally:
+            if old.exists() and model.exists():
+                self._move_model_files()
+            elif old.exists():
+                old.rename(model)
+
+    def _move_model_files(self) -> None:
+        model, old = self.path / _MODEL, self.path / _REPLACED
+        for path in list(old.iterdir()):
+            if path.name == "README.md" or not ((model / path.name).exists() or re.fullmatch(_WEIGHTS, path.name)):
+                path.replace(model / path.name)
+        remove(old)

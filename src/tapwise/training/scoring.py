@@ -16,8 +16,8 @@ from tapwise.training.stage import Context
 
 
 def scored_tasks(recipe: Recipe, pool: Pool, split: Split) -> list[Task]:
-    count = recipe.eval.episodes if split == "test" else recipe.eval.validation_episodes
-    return pool.draw(split, count, recipe.seed)
+    count, least = (recipe.eval.episodes, 300) if split == "test" else (recipe.eval.validation_episodes, 60)
+    return pool.draw(split, count or pool.whole_passes(split, least), recipe.seed)
 
 
 def validation_measure(context: Context, stage: str) -> str | None:
@@ -27,10 +27,13 @@ def validation_measure(context: Context, stage: str) -> str | None:
     return "success" if context.recipe.eval.live else None
 
 
-def validate(context: Context, stage: str) -> float:
-    if validation_measure(context, stage) == "success":
-        return _live(context, "validation", stage, None)["success"]
-    return _sop(context, "validation", stage, None)["score"]
+def validate(context: Context, stage: str) -> dict[str, float]:
+    """The measure as `validation` and, where partial credit makes it differ, the mean score."""
+    if validation_measure(context, stage) != "success":
+        return {"validation": _sop(context, "validation", stage, None)["score"]}
+    scores = _live(context, "validation", stage, None)
+    partial = {"validation_score": scores["mean_score"]} if scores["mean_score"] != scores["success"] else {}
+    return {"validation": scores["success"]} | partial
 
 
 def test(context: Context, stage: str) -> dict[str, Any]:

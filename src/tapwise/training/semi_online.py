@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from tapwise.algorithms import own
 from tapwise.algorithms.credit import Rollout, Trajectory
 from tapwise.algorithms.uis1 import step_reward
-from tapwise.core import Episode, Reply, ServerError, Step
+from tapwise.core import Episode, Reply, ServerError, Step, StopReason
 from tapwise.core.seeds import derive_seed
 from tapwise.policies import load_policy
 from tapwise.rollout.patches import Patches
@@ -32,14 +34,16 @@ class SemiOnline:
         self._drawn = 0
         teacher = load_policy(s.teacher, 0, recipe.model.device, recipe.teacher) if s.has_teacher else None
         offline = s.algorithm == "offline"
-        self._patches = Patches(kind="off-policy", always=True) if offline else Patches(s.patches, s.patch, teacher)
+        patches = Patches(kind="off-policy", always=True) if offline else Patches(s.patches, s.patch, teacher)
+        self._patches = replace(patches, excuse_harmful=not s.released)
         if not offline and s.patches and s.patch != "thought-free" and not self._shows_thoughts():
             log.warning("semi-online: this dialect shows no past thoughts, so a patch's thought changes nothing")
 
     def _shows_thoughts(self) -> bool:
         first, dialect = self._recorded[0].steps[0], self._context.dialect
         past = [Step(first.observation, Reply(first.reply.action, thought)) for thought in ("", "Because.")]
-        return len({dialect.prompt(first.observation, [step]) for step in past}) > 1
+        prompts = [dialect.prompt(first.observation, [step]) for step in past]  # a chat template may cut them too
+        return len({self._context.vlm.encoder.encode(prompt).keys.tobytes() for prompt in prompts}) > 1
 
     @property
     def spent(self) -> float:
@@ -61,17 +65,34 @@ class SemiOnline:
         if lost := [episode for episode in done.values() if episode.reward is None]:
             whose = "the teacher" if context.recipe.rollout.engine == "local" else "a server"
             raise ServerError(f"{whose} failed: {lost[0].error}\nThe same command again resumes the run")
-        groups = [[done[g * s.group_size + i] for i in range(s.group_size)] for g in range(count)]
-        return [
-            Group(group, [Rollout(e.steps, tuple(step_reward(step, s.released) for step in e.steps)) for e in group])
-            for group in groups
-        ]
+        episodes = [self._rescored(done[job], self._recorded[index]) for job, (index, _) in enumerate(jobs)]
+        groups = [episodes[g * s.group_size : (g + 1) * s.group_size] for g in range(count)]
+        return [Group(group, self._rollouts(group)) for group in groups]
+
+    def _judged(self, episode: Episode) -> tuple[Step, ...]:
+        """The steps that count. An excused one has no reward and no loss, and returns pass over it."""
+        return tuple(
+            s for s in episode.steps if s.comparison and not self._patches.excuses(s.comparison.recorded.labels)
+        )
+
+    def _rescored(self, episode: Episode, recorded: Episode) -> Episode:
+        """A rollout succeeds if it matches every step that counts."""
+        matched = sum(step.comparison.verdict.exact_match for step in self._judged(episode) if step.comparison)
+        if matched == sum(not self._patches.excuses(step.labels) for step in recorded.steps):
+            return replace(episode, reward=1.0, stop=StopReason.ENV_DONE)
+        return episode
+
+    def _rollouts(self, group: Sequence[Episode]) -> list[Rollout]:
+        s, judged = self.settings, [replace(episode, steps=self._judged(episode)) for episode in group]
+        if s.reward:
+            return own.rollouts(s.reward, judged)
+        return [Rollout(e.steps, tuple(step_reward(step, s.released) for step in e.steps)) for e in judged]
 
     def mix(self, fresh: list[Trajectory], update: int) -> list[Trajectory]:
         return fresh
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        steps = [step for episode in episodes for step in episode.steps]
+        steps = [step for episode in episodes for step in self._judged(episode)]
         return {
             "step_accuracy": fmean(step.comparison.verdict.exact_match for step in steps if step.comparison),
             "patches": sum(step.patch is not None for step in steps) / len(episodes),

@@ -3,11 +3,12 @@
 import math
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
 
 from tapwise.algorithms.choice import PRESETS, AlgorithmSettings
 from tapwise.algorithms.credit import Spa
 from tapwise.core.settings import Settings
+from tapwise.data.grids import Coordinates
 from tapwise.data.match import Rule
 from tapwise.data.swipes import Swipes
 from tapwise.rollout.patches import PatchKind
@@ -20,8 +21,10 @@ class EpisodeFile(Settings):
     """An episode file, or a folder that holds `episodes.jsonl`."""
     image_root: str | None = None
     """Where to find screenshots whose recorded paths belong to another machine."""
-    swipes: Swipes = "finger"
-    """How the file stores swipes: as the finger's path, or backwards."""
+    swipes: Swipes = "auto"
+    """How the file stores swipes: as the finger's path, or backwards. `auto` follows their direction labels."""
+    coordinates: Coordinates = "auto"
+    """How it stores points and boxes. `auto` is pixels, and stops at a file that is plainly on a grid."""
     skip_unreadable: bool = False
     """Leave out bad lines, and steps that the dialect cannot express, each with a warning."""
 
@@ -43,15 +46,16 @@ class DataSettings(Settings):
 
 
 class EvalSettings(Settings):
-    episodes: int = Field(default=300, ge=1, le=10**6)
-    """Test instances, played before training and after each stage."""
-    validation_episodes: int = Field(default=60, ge=1, le=10**6)
-    """Validation instances."""
+    episodes: int | None = Field(default=None, ge=1, le=10**6)
+    """Test instances, played before training and after each stage. Unset: the fewest whole passes over the templates
+    that make 300."""
+    validation_episodes: int | None = Field(default=None, ge=1, le=10**6)
+    """Validation instances. Unset: the fewest whole passes that make 60."""
     held_out: list[str] = Field(default_factory=list)
     """Episode files whose goals the training files must not contain."""
     live: bool = True
-    """Play the test and validation instances. False by default in a recipe that has a semi-online stage or a test or
-    validation file, and no `rl` stage, demonstrations or `[env]` key but `devices`."""
+    """Play the test and validation instances. False by default in a recipe that has no `rl` stage, demonstrations or
+    `[env]` key but `devices`."""
     sop: bool = False
     """In place of a test and a validation file, record the expert on the instances and score SOP on that."""
     test_file: EpisodeFile | None = None
@@ -146,8 +150,8 @@ class PolicySettings(StageSettings, AlgorithmSettings):
     """How far the probability ratio may fall below 1."""
     clip_high: float | None = Field(default=None, gt=0)
     """How far the ratio may rise above 1. Unset: as `clip`."""
-    dual_clip: float | None = Field(default=None, gt=1)
-    """The ratio's cap under a negative advantage."""
+    dual_clip: float | None = Field(default=3.0, gt=1)
+    """The ratio's cap under a negative advantage, where `clip` sets none."""
     minibatches: int = Field(default=1, ge=1)
     """Optimiser steps in an update."""
     value_lr: float = Field(default=0.01, gt=0)
@@ -164,15 +168,17 @@ class PolicySettings(StageSettings, AlgorithmSettings):
     save_episodes_every: int = Field(default=1, ge=0)
     """Write the rollouts of every Nth update. 0 writes none."""
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _preset(cls, values: Any) -> Any:
-        """The algorithm gives defaults to the keys that are left out."""
+    def _preset(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """The algorithm gives defaults to the keys that are left out, and they still count as left out."""
         if not isinstance(values, dict):
-            return values
+            return validate(values)
         algorithm = values.get("algorithm", cls.model_fields["algorithm"].default)
         algorithm = algorithm.lower() if isinstance(algorithm, str) else algorithm
-        return cls._implied(str(algorithm)) | values | {"algorithm": algorithm}
+        table = validate(cls._implied(str(algorithm)) | values | {"algorithm": algorithm})
+        table.model_fields_set.intersection_update(values)
+        return table
 
     @classmethod
     def _implied(cls, algorithm: str) -> dict[str, Any]:
@@ -181,8 +187,8 @@ class PolicySettings(StageSettings, AlgorithmSettings):
 
 class RlSettings(PolicySettings):
     algorithm: Literal["adagrpo", "grpo", "dapo", "ppo", "gigpo"] = "adagrpo"
-    tasks: int = Field(default=2000, ge=1, le=10**7)
-    """Training instances in the pool."""
+    tasks: int = Field(default=256, ge=1, le=10**7)
+    """Training instances in the pool. FCF acts from the third pass over it, and removes tasks from the sixth."""
     spa: Spa = "paper"
     """Shortest-path reward adjustment. It also takes true and false."""
     spa_alpha: float = Field(default=1.0, gt=0, le=1)

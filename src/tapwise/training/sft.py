@@ -70,7 +70,7 @@ class SftStage:
         context, pairs = self._context, []
         for row in self._schedule.rows(update):
             example = self._examples[row]
-            label = context.vlm.encoder.encode_reply(example.label(context.dialect))
+            label = context.vlm.encoder.encode_reply(example.label(context.dialect), context.dialect.settings.thinking)
             pairs.append((context.prompt(example), label))
         return Batch([supervised(pairs)], self._schedule.lr(update))
 

@@ -69,15 +69,18 @@ class Context:
         return fitted_prompt(self.vlm, self.dialect, Turn(example.step.observation, example.history, 0))
 
     def save_model(self, folder: Path) -> None:
-        """With the settings that evaluating it needs."""
         self.vlm.save(folder)
+        self.record_model(folder)
+
+    def record_model(self, folder: Path) -> None:
+        """The settings that evaluating it needs."""
         limits = self.recipe.model.model_dump(include={"max_prompt_tokens", "max_reply_tokens"})
         record_settings(folder, dialect=self.dialect.settings.model_dump(), model=limits)
 
 
 @dataclass(frozen=True)
 class Batch:
-    minibatches: list[list[Sample]]  # an optimiser step for each
+    minibatches: list[list[Sample]]  # an optimiser step for each; none is empty
     lr: float
     metrics: dict[str, float] = field(default_factory=dict)
 

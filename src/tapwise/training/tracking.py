@@ -3,12 +3,14 @@
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from tapwise.core.files import atomic
+from tapwise.core.redaction import blank, redact, secrets_in
 from tapwise.core.settings import flatten
 from tapwise.training.recipe import Recipe
 
@@ -35,7 +37,10 @@ class Tracker:
             log.warning("W&B failed, and gets no more of this run's metrics: %s: %s", type(error).__name__, error)
 
     def __enter__(self) -> Self:
+        self._argv = sys.argv
         if self._recipe.wandb.project:
+            # W&B uploads the command line, where `--set` may hold a key.
+            sys.argv = [blank(word, secrets_in(self._recipe.model_dump())) for word in redact(sys.argv)]
             with self._guarded():
                 self._start()
         return self
@@ -54,6 +59,7 @@ class Tracker:
             resume="allow",
             reinit="create_new",  # leaves alone a run that the user's own program has open
             dir=self._out,
+            save_code=False,  # with it go the script and the changes to tracked files, such as the recipe
             config=self._recipe.table(),
             settings=wandb.Settings(console="off", **limits),
         )
@@ -70,7 +76,8 @@ class Tracker:
         if self._run and not self._failed:
             with self._guarded():
                 for result in results:
-                    scores = {"success": result["success"], "sop": (result.get("sop") or {}).get("score")}
+                    scores = {name: result.get(name) for name in ("success", "mean_score")}
+                    scores["sop"] = (result.get("sop") or {}).get("score")
                     self._run.summary.update(
                         {f"test/{result['name']}/{name}": value for name, value in scores.items() if value is not None}
                     )
@@ -79,3 +86,4 @@ class Tracker:
         if self._run:
             with suppress(Exception) if self._failed else self._guarded():
                 self._run.finish(exit_code=int(error is not None))
+        sys.argv = self._argv

@@ -1,0 +1,74 @@
+"""No key in a recipe reaches a file, a log or an error."""
+
+import json
+import logging
+import random
+import string
+
+import pytest
+
+from tapwise.core import ConfigError
+from tapwise.core.redaction import MASK, hiding, redact, secrets_in
+from tapwise.envs.sim import SimEnv
+from tapwise.training import train
+from tapwise.training.recipe import BUILT_IN, load_recipe
+
+PLACES = [
+    lambda key: ["--api-key", key, "--max-model-len", "4096"],
+    lambda key: ["--api-key", "first", key],
+    lambda key: [f"--admin_api_key={key}"],
+    lambda key: ["env", f"HF_TOKEN={key}", "vllm", "serve"],
+    lambda key: ["sh", "-c", f"exec vllm serve --hf-token '{key}' \"$@\""],
+    lambda key: ["--extra", json.dumps({"accessToken": key})],
+    lambda key: ["-H", f"X-Api-Key: {key}"],
+    lambda key: f"https://me:{key}@localhost:8000/v1",
+    lambda key: f"me:{key}@localhost:8000",
+    lambda key: f"http://localhost/v1?version=2&key={key}&n=1",
+    lambda key: {"headers": {"Authorization": f"Bearer {key}"}},
+    lambda key: {"environment": {"AWS_SECRET_ACCESS_KEY": key}},
+    lambda key: {"accounts": [{"user": "me", "Password": key}]},
+    lambda key: {"anything": f"sk-A{key}{key}"},
+]
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_secret_is_masked_wherever_it_stands(place):
+    rng = random.Random(0)
+    keys = ["".join(rng.choices(string.ascii_letters + string.digits + "_-", k=12)) for _ in range(20)]
+    (masked,) = {json.dumps(redact(place(key))) for key in keys}
+    assert MASK in masked and redact(json.loads(masked)) == json.loads(masked)
+    assert all(any(key in secret for secret in secrets_in(place(key))) for key in keys)
+
+
+def test_nothing_else_is_masked():
+    plain = {"args": ["--tokenizer", "mine", "--max-num-batched-tokens", "8192"], "token_env": "MY_TOKEN"}
+    plain |= {"image": "emulator:30@sha256:0123", "system_prompt": 'Press {"key": "Back"}', "use_auth": True}
+    assert redact(plain) == plain
+    assert not [name for name in BUILT_IN if secrets_in(load_recipe(name).model_dump())]
+
+
+def test_an_error_that_quotes_a_secret_is_blanked():
+    with pytest.raises(ConfigError, match=f"^cannot log in with {MASK}$"), hiding({"url": "http://me:swordfish@here"}):
+        raise ConfigError("cannot log in with swordfish")
+
+
+class Talkative(SimEnv):
+    def __init__(self, url, api_key):
+        super().__init__()
+        logging.getLogger("tapwise.mine").warning("connecting to %s with %s", url, api_key)
+
+
+def test_a_run_writes_no_key_and_resumes_with_new_ones(tmp_path, caplog):
+    def settings(key):
+        options = {"url": f"http://me:{key}a@localhost", "api_key": f"{key}b"}
+        small = {"stages": ["rl"], "data.demonstrations": 0, "eval.live": False, "env.max_steps": 1, "env.devices": 2}
+        small |= {"rl.updates": 1, "rl.groups": 1, "rl.group_size": 2, "env.name": f"{__name__}:Talkative"}
+        return small | {"env.options": options, "rollout.args": ["--api-key", f"{key}c"]}
+
+    train("smoke", tmp_path, settings("swordfish1"))
+    summary = train(
+        "smoke", tmp_path, settings("swordfish2") | {"rl.updates": 2, "rollout.command": ["TOKEN=swordfish"]}
+    )
+    assert set(summary["changes"][0]["settings"]) == {"rl.updates", "rollout.command"}
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()]
+    assert "connecting to" in caplog.text and "swordfish" not in caplog.text + json.dumps(summary)

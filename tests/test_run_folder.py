@@ -1,0 +1,101 @@
+"""Going on with a run loses nothing of it, and nothing of the user's."""
+
+import json
+import shutil
+
+import pytest
+
+from tapwise.algorithms.choice import PRESETS
+from tapwise.core import CheckpointError, InputError
+from tapwise.training import train
+from tapwise.training.metrics import read_metrics
+from tapwise.training.recipe import load_recipe
+from tapwise.training.run_folder import RunFolder, State
+
+SMALL = {"stages": ["rl"], "data.demonstrations": 0, "eval.episodes": 1, "eval.validation_episodes": 1}
+SMALL |= {"env.max_steps": 1, "env.devices": 2, "keep_checkpoints": 2, "rl.updates": 2, "rl.checkpoint_every": 1}
+SMALL |= {"rl.groups": 1, "rl.group_size": 2, "rl.validate_every": 0, "rl.warmup_updates": 3}
+LONGER = SMALL | {"rl.updates": 4}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    train("smoke", out := tmp_path_factory.mktemp("finished"), SMALL)
+    return out
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("deleted", [["checkpoints"], ["checkpoints/1-rl-0000002"], ["checkpoints", "summary.json"]])
+def test_a_run_without_its_checkpoints_is_not_started_again(run, deleted):
+    for path in map(run.joinpath, deleted):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    before = contents(run)
+    with pytest.raises(CheckpointError, match=f"""--set model.path={run / "model"} --set 'stages=."rl".'"""):
+        train("smoke", run, LONGER)
+    assert contents(run) == before
+
+
+def test_a_lost_best_checkpoint_is_missed_before_any_training(run):
+    state = State(best={"rl": {"checkpoint": "1-rl-0000000"}}, log_sizes={"metrics.jsonl": 10**6})
+    with pytest.raises(CheckpointError, match="lost 1-rl-0000000, the best"):
+        RunFolder(run).refuse_loss(load_recipe("smoke", SMALL), state)
+
+
+def test_a_resume_keeps_the_users_files_and_its_schedule(run):
+    shutil.copytree(run / "checkpoints/1-rl-0000002", run / "checkpoints/1-rl-0000002-keep")
+    mine = ["checkpoints/1-rl-0000001.tar.gz", "checkpoints/upload.partial", "checkpoints/1-rl-0000002-keep/notes"]
+    mine += ["model/README.md", "model/onnx/model.onnx", "tensorboard/events.out.tfevents.1.host.2"]
+    for name in [*mine, "checkpoints/1-rl-0000001/notes", "model/model-00001-of-00002.safetensors"]:
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).write_text("mine")
+    train("smoke", run, LONGER)
+    assert all((run / name).read_text() == "mine" for name in [*mine, "checkpoints/1-rl-0000001-yours/notes"])
+    assert [path.name for path in RunFolder(run).saved()] == ["1-rl-0000003", "1-rl-0000004"]
+    assert [path.name for path in run.glob("model*/*.safetensors")] == ["model.safetensors"]
+    assert [row["lr"] for row in read_metrics(run)] == pytest.approx([1e-4 / 3, 2e-4 / 3, 1e-4, 1e-4])
+
+
+def test_an_export_that_fails_or_is_killed_loses_nothing(run):
+    (run / "model/README.md").write_text("mine")
+    before = contents(run)
+    with pytest.raises(OSError, match="no room"), RunFolder(run).replacing_model():
+        raise OSError("no room")
+    assert contents(run) == before
+    for exported in (False, True):
+        (run / "model").rename(run / "model.replaced")
+        if exported:
+            (run / "model").mkdir()
+        with RunFolder(run).replacing_model():
+            (run / "model").mkdir()
+        assert (run / "model/README.md").read_text() == "mine" and not (run / "model.replaced").exists()
+
+
+def test_a_run_keeps_a_default_that_has_changed_and_refuses_a_key_that_was_dropped(tmp_path, monkeypatch):
+    folder, ppo = RunFolder(tmp_path), {"rl.algorithm": "ppo"}
+    folder.begin(load_recipe("smoke", ppo | {"rl.kl": 0.5}), "data", State())
+    monkeypatch.setitem(PRESETS, "ppo", {"minibatches": 9})
+    later = load_recipe("smoke", ppo | {"rl.kl": 0.5})
+    for _ in range(2):
+        assert folder.begin(later, "data", State()) == []
+        assert (later.rl.minibatches, folder.settled(later).rl.minibatches) == (9, 4)
+    with pytest.raises(CheckpointError, match=r"rl\.kl: 0\.5 -> 0\.001"):
+        folder.changes(load_recipe("smoke", ppo), "data")
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "summary.json", "checkpoints/1-rl-0000002/state.json", "metrics.jsonl", "episodes.jsonl"]
+)
+def test_a_newer_format_is_refused(run, name):
+    text = (run / name).read_text()
+    rows = text.splitlines() if name.endswith("l") else [text]
+    (run / name).write_text("".join(json.dumps(json.loads(row) | {"format_version": 2}) + "\n" for row in rows))
+    with pytest.raises(InputError, match=f"{name}.*needs a newer tapwise"):
+        train("smoke", run, SMALL if name == "summary.json" else LONGER)
