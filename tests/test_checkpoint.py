@@ -15,7 +15,7 @@ from checkpoint_shards import copy_all_but_weights, load, write_megatron
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from tapwise.interop.checkpoints import writing
+from tapwise.models import export
 from tapwise.models.settings import ModelSettings
 from tapwise.models.vlm import Vlm
 from tapwise.training import train
@@ -206,7 +206,7 @@ def test_the_released_mergers_flags_work_as_they_are_spelled(written, bases, run
 
 
 def test_another_dtype_is_written_in_parts(written, bases, merge, run, monkeypatch):
-    monkeypatch.setattr(writing, "PART_BYTES", 30_000)
+    monkeypatch.setattr(export, "PART_BYTES", 30_000)
     out = merge(written / "verl", "--dtype", "bfloat16")
     expected = {name: one.bfloat16() for name, one in tensors(bases / "qwen2_5_vl").items()}
     torch.testing.assert_close(tensors(out), expected, rtol=0, atol=0)
@@ -276,7 +276,7 @@ def test_weights_that_are_not_finite_are_refused(bases, tmp_path, refusal, value
 
 
 def test_a_folder_that_does_not_load_back_is_no_success(written, refusal, monkeypatch):
-    monkeypatch.setattr(writing, "save_file", lambda found, *rest: save_file(dict([*found.items()][1:]), *rest))
+    monkeypatch.setattr(export, "save_file", lambda found, *rest: save_file(dict([*found.items()][1:]), *rest))
     assert "does not load back" in refusal(written / "verl")
 
 
@@ -352,7 +352,7 @@ def test_an_adapter_needs_its_whole_self_and_its_own_base(written, bases, refusa
     edit_tensors(source / "adapter_model.safetensors", lambda w: [w.pop(name) for name in [*w] if ".qkv." in name])
     assert "visual.blocks.0.attn.qkv.lora_A" in refusal(source)
     edit_json(source / "adapter_config.json", use_dora=True)
-    assert "use_dora" in refusal(source)
+    assert "which it lacks" in refusal(source) and "use_dora" in refusal(source, "--keep-adapter")
 
 
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")

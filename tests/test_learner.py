@@ -40,7 +40,7 @@ def test_an_update_moves_a_reply_the_way_of_its_advantage(tiny_model, advantage)
     first, second = (learner.update([sample], 1e-4) for _ in range(2))
     assert (logprobs(vlm, [sample]).sum().item() - sum(g.logprobs)) * advantage > 0
     assert first["logprob_gap"] < 1e-5 and first["kl"] < 1e-8 < second["kl"]
-    assert "logprob_gap" not in second
+    assert second["logprob_gap"] > 1e-5 and not second["fresh_tokens"]
     assert not any("visual" in name for name in changed(before, vlm))
 
 
@@ -69,8 +69,8 @@ def test_a_lora_export_is_a_plain_model_that_scores_as_the_trained_one(tiny_mode
     expected = logprobs(vlm, samples())
     assert (expected - untrained).abs().max() > 0.1
     vlm.save(tmp_path / "adapter")
-    vlm.weights.fold_adapter()
-    vlm.save(tmp_path / "plain")
+    vlm.weights.export(tmp_path / "plain")
+    vlm.save_companions(tmp_path / "plain")
     for name in ("adapter", "plain"):
         torch.testing.assert_close(logprobs(load(str(tmp_path / name)), samples()), expected, atol=1e-3, rtol=0)
     base_names = load_file(f"{tiny_model(family)}/model.safetensors").keys()

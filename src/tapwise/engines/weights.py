@@ -4,18 +4,25 @@ import json
 import secrets
 import shutil
 import threading
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 from tapwise.core.files import remove
 from tapwise.models import folders
+from tapwise.models.files import read_config, read_json
 from tapwise.models.vlm import Vlm
 
 LABEL_PREFIX = "tapwise-"
+# SGLang adapts these layers. It stacks those of a set, and drops or refuses an adapter that has only some of them.
+_SGLANG_SETS = [{"q_proj", "k_proj", "v_proj"}, {"q_proj", "v_proj"}, {"gate_proj", "up_proj"}]
+_SGLANG_SETS += [{"in_proj_qkv", "in_proj_z"}, {"qkv_proj"}, {"gate_up_proj"}, {"o_proj"}, {"out_proj"}, {"down_proj"}]
 
 
 @dataclass(frozen=True)
@@ -29,16 +36,18 @@ class Weights:
 class Publisher:
     """Its methods block, and may be called from any thread. It owns `root`, and removes it."""
 
-    def __init__(self, vlm: Vlm, root: Path, bf16: bool, attached: bool) -> None:
+    def __init__(self, vlm: Vlm, root: Path, bf16: bool, attached: bool, sglang: bool = False) -> None:
         self._vlm, self._root, self.bf16, self._attached = vlm, root, bf16, attached
-        # Neither engine applies an adapter to every vision tower, so such an adapter is folded in.
-        self.lora_rank = 0 if vlm.settings.train_vision else vlm.settings.lora_rank
+        # An adapter that the engine would not apply whole is folded in. Neither applies one to every vision tower.
+        folded = vlm.settings.train_vision or (sglang and not _suits_sglang(vlm.weights.targets))
+        self.lora_rank, self._sglang = 0 if folded else vlm.settings.lora_rank, sglang
         self.base, self._lock = vlm.folder, threading.Lock()
 
     def begin(self) -> None:
         """Servers start from `base`: the model's own folder, where they can use it as it is."""
         vlm = self._vlm
         unusable = (vlm.folder / folders.ADAPTER_CONFIG).exists() or vlm.settings.tile_pixels
+        unusable = unusable or read_config(vlm.folder) != read_json(vlm.folder / "config.json")
         with self._lock:
             remove(self._root)  # left by a driver that was killed
             if self.lora_rank if self._attached else unusable:
@@ -64,44 +73,42 @@ class Publisher:
     def _write(self, folder: Path, adapter: bool) -> None:
         try:
             folder.mkdir(parents=True)
-            config = self._write_adapter(folder) if adapter else self._write_model(folder)
-            for path in folder.glob("*.safetensors"):  # written readable by their owner alone
-                shutil.copymode(config, path)
+            self._write_adapter(folder) if adapter else self._write_model(folder)
         except (OSError, SafetensorError) as error:
             shutil.rmtree(folder, ignore_errors=True)
             raise error if isinstance(error, OSError) else OSError(f"cannot write {folder}: {error}") from None
 
-    def _write_adapter(self, folder: Path) -> Path:
-        self._vlm.save(folder)
-        for path in list(folder.iterdir()):  # the tokenizer and the base's digest are of no use to a server
-            if path.name not in (folders.ADAPTER_CONFIG, folders.ADAPTER_WEIGHTS):
-                remove(path)
-        config = folder / folders.ADAPTER_CONFIG
-        named = json.loads(config.read_bytes()) | {"base_model_name_or_path": str(self.base)}
-        config.write_text(json.dumps(named), encoding="utf-8")
-        return config
+    def _write_adapter(self, folder: Path) -> None:
+        self._vlm.weights.save(folder)
+        config, weights = folder / folders.ADAPTER_CONFIG, folder / folders.ADAPTER_WEIGHTS
+        for path in set(folder.iterdir()) - {config, weights}:  # the base's digest is of no use to a server
+            remove(path)
+        values = read_json(config) | {"base_model_name_or_path": str(self.base), "revision": None}
+        leaves = {name.rpartition(".")[2] for name in self._vlm.weights.targets}
+        if self._sglang and "in_proj_qkv" in leaves:
+            values["target_modules"] = sorted(leaves - {"in_proj_qkv", "in_proj_z"} | {"in_proj_qkvz"})
+            save_file(_split_qkv(load_file(weights), self._vlm.model.config.get_text_config()), weights)
+        config.write_text(json.dumps(values), encoding="utf-8")
+        shutil.copymode(config, weights)  # it is written readable by its owner alone
 
-    def _write_model(self, folder: Path) -> Path:
-        vlm = self._vlm
-        vlm.model.save_pretrained(folder, state_dict=self._tensors())
-        folders.copy_companions(vlm.folder, folder)
-        if vlm.settings.tile_pixels:
-            (folder / "preprocessor_config.json").unlink(missing_ok=True)
-            vlm.encoder.images.processor.to_json_file(folder / "processor_config.json")
-        return folder / "config.json"
+    def _write_model(self, folder: Path) -> None:
+        self._vlm.weights.export(folder, torch.bfloat16 if self.bf16 else torch.float32, untrained=bool(self.lora_rank))
+        self._vlm.save_companions(folder)
 
-    @torch.no_grad()
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        """A plain model's, with the adapter folded in unless it travels by itself. Tied weights stay tied."""
-        model, tensors, converted = self._vlm.model, {}, {}
-        for name, tensor in model.state_dict().items():
-            if ".lora_" in name:
-                continue
-            if (place := (tensor.data_ptr(), tensor.shape)) not in converted:
-                if name.endswith(".base_layer.weight") and not self.lora_rank:
-                    layer = model.get_submodule(name.removesuffix(".base_layer.weight"))
-                    tensor = tensor + layer.get_delta_weight("default")
-                dtype = torch.bfloat16 if self.bf16 and tensor.is_floating_point() else tensor.dtype
-                converted[place] = tensor.to("cpu", dtype)
-            tensors[name.replace(".base_layer.", ".")] = converted[place]
-        return tensors
+
+def _suits_sglang(targets: Sequence[str]) -> bool:
+    leaves = defaultdict[str, set[str]](set)
+    for name in targets:
+        parent, _, leaf = name.rpartition(".")
+        leaves[parent].add(leaf)
+    return all(own == set().union(*(one for one in _SGLANG_SETS if one <= own)) for own in leaves.values())
+
+
+def _split_qkv(tensors: dict[str, torch.Tensor], config: Any) -> dict[str, torch.Tensor]:
+    """vLLM takes a delta net's `in_proj_qkv` as PEFT saves it. SGLang takes the same update as three."""
+    keys, result = config.linear_num_key_heads * config.linear_key_head_dim, {}
+    for name, tensor in tensors.items():
+        parts = tensor.tensor_split([keys, 2 * keys]) if ".in_proj_qkv.lora_B" in name else [tensor] * 3
+        for letter, part in zip("qkv", parts, strict=True):
+            result[name.replace(".in_proj_qkv.", f".in_proj_{letter}.")] = part.clone()
+    return result

@@ -21,7 +21,7 @@ class _Sent(Screenshot):
 @dataclass(frozen=True)
 class Parcel:
     screens: list[tuple[str, tuple[int, int], bytes]]  # digest, size, and PNG unless the rank has it
-    prompts: list[list[tuple[str, list[str | int]]]]  # distinct; a number stands for a screenshot
+    prompts: list[list[tuple[str, list[str | int], bool | None]]]  # distinct; a number stands for a screenshot
     samples: list[tuple[int, Sample]]  # each without its prompt, after that prompt's number
 
 
@@ -35,7 +35,14 @@ class Sender:
         numbers: dict[Screenshot, int] = {}
         distinct = {prompt: i for i, prompt in enumerate(dict.fromkeys(sample.prompt for sample in samples))}
         prompts = [
-            [(m.role, [p if isinstance(p, str) else numbers.setdefault(p, len(numbers)) for p in m.parts]) for m in one]
+            [
+                (
+                    m.role,
+                    [p if isinstance(p, str) else numbers.setdefault(p, len(numbers)) for p in m.parts],
+                    m.thinking,
+                )
+                for m in one
+            ]
             for one in distinct
         ]
         screens = []
@@ -57,7 +64,10 @@ class Receiver:
                 self._held.put(digest, screen := _Sent(digest, size, png), len(png))
             screens.append(screen)
         prompts: list[Prompt] = [
-            tuple(Message(role, tuple(p if isinstance(p, str) else screens[p] for p in parts)) for role, parts in one)
+            tuple(
+                Message(role, tuple(p if isinstance(p, str) else screens[p] for p in parts), thinking)
+                for role, parts, thinking in one
+            )
             for one in parcel.prompts
         ]
         return [replace(sample, prompt=prompts[number]) for number, sample in parcel.samples]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tapwise.core import CheckpointError
 from tapwise.learner.shares import rows_of
-from tapwise.models.folders import writing
+from tapwise.models.export import writing
 
 
 def state_file(folder: Path, rank: int, world: int) -> Path:

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 
 from tapwise.cluster.settings import ClusterSettings
+from tapwise.core import ConfigError
 from tapwise.core.types import Prompt, Sample
 from tapwise.learner.critic import Critic
 from tapwise.learner.learner import Learner, Objective
@@ -146,9 +147,12 @@ def make_team(
     `model` is how the learner loads the model, where that differs from the driver's, as in its device.
     """
     model = model or vlm.settings
-    own = model.model_copy(update={"path": str(vlm.folder)})
+    own = model.model_copy(update={"path": str(vlm.folder), "revision": None})
     if (world := world_size(settings)) == 1 and not settings.cpu_offload:
         return Solo(vlm, Vlm(own, seed) if apart or model != vlm.settings else None)
+
+    if model.quantize != "none":
+        raise ConfigError("FSDP2 cannot shard 4-bit weights: use one learner process and no learner.cpu_offload")
 
     # Imported here, so that one process needs neither Ray nor torch.distributed.
     from tapwise.learner.actors import Actors

@@ -1,12 +1,8 @@
-"""Finds, reads and writes Hugging Face model folders."""
+"""Finds and reads Hugging Face model folders."""
 
 import hashlib
 import json
-import os
-import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +10,20 @@ import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
-from safetensors.torch import load_file
-from transformers import AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import logging as transformers_logging
 
 from tapwise.core import CheckpointError, ConfigError
+from tapwise.models import adapters
+from tapwise.models.files import ADAPTER_CONFIG as ADAPTER_CONFIG
+from tapwise.models.files import ADAPTER_WEIGHTS as ADAPTER_WEIGHTS
+from tapwise.models.files import change_config, read_config, read_json, weight_files
+from tapwise.models.layout import Layout
+from tapwise.models.stored import main_dtype, read_safetensors
+from tapwise.models.templates import mend_template
 
 POCKET = Path(__file__).parent / "pocket"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-BASE_DIGEST = "base_digest.txt"
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 
 
@@ -37,31 +38,87 @@ def find(path: str, revision: str | None = None) -> Path:
     try:
         return Path(snapshot_download(path, revision=revision, allow_patterns=_FILES))
     except (OSError, HFValidationError) as error:
+        wanted = f"its revision {revision!r}" if revision else "it"
         raise ConfigError(
-            f"{path!r} is no folder, and the hub did not supply it: {str(error).splitlines()[0]}"
+            f"{path!r} is no folder, and the hub did not supply {wanted}: {str(error).splitlines()[0]}"
         ) from None
 
 
-def read(folder: Path) -> Any:
-    """The model in fp32, from safetensors only. A LoRA checkpoint is folded into its base."""
-    transformers_logging.disable_progress_bar()
-    if (folder / ADAPTER_CONFIG).is_file():
-        from peft import LoraConfig, get_peft_model
+def is_local(path: str) -> bool:
+    return path == "pocket" or Path(path).expanduser().exists()
 
-        config = LoraConfig.from_pretrained(folder)
-        base = find(config.base_model_name_or_path)
-        adapted = get_peft_model(read(base), config)
-        read_adapter(adapted, folder, weights_digest(base))
-        return adapted.merge_and_unload()
+
+def address(folder: Path, path: str, revision: str | None) -> tuple[str, str | None]:
+    """What `find` takes to come to `folder` again, from any directory and after a branch has moved on."""
+    if is_local(path):
+        return str(folder) if Path(path).expanduser().exists() else path, None
+    return path, folder.name if folder.parent.name == "snapshots" else revision
+
+
+def lineage(folder: Path) -> list[Path]:
+    """The folder and, if it holds an adapter, its base, and so on down to a plain model."""
+    found = [folder]
+    while (path := found[-1] / ADAPTER_CONFIG).is_file():
+        settings = read_json(path)
+        if not (named := settings.get("base_model_name_or_path")):
+            raise CheckpointError(f"{path} names no base model")
+        if (base := find(str(named), settings.get("revision"))) in found:
+            raise CheckpointError(f"{path} names {base} as its base model, which is built on it")
+        found.append(base)
+    return found
+
+
+def config(folder: Path) -> Any:
+    """The config of the model or, for an adapter, of its base."""
+    base = lineage(folder)[-1]
     try:
-        model, report = AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise ConfigError(f"cannot load {folder} as a vision-language model: {str(error).splitlines()[0]}") from None
+        values = read_config(base)
+        if (family := str(values.get("model_type"))) not in CONFIG_MAPPING:
+            raise ValueError(f"transformers has no model type {family!r}, and custom code is not run")
+        if values.get("quantization_config"):
+            raise ValueError('it is quantised. Name the original, with model.quantize = "4bit" if memory is short')
+        return CONFIG_MAPPING[family].from_dict(values)
+    except Exception as error:  # each family checks its config in its own way
+        raise ConfigError(f"cannot load {base} as a vision-language model: {str(error).strip():.300}") from None
+
+
+def read(folder: Path, dtype: torch.dtype | None = torch.float32, kind: Any = AutoModelForImageTextToText) -> Any:
+    """The model, from safetensors only, and as stored if `dtype` is None. An adapter is folded into its base."""
+    transformers_logging.disable_progress_bar()
+    *above, base = lineage(folder)
+    options = {"config": config(base), "use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+    try:
+        if not (stored := read_safetensors(weight_files(base))):
+            raise OSError("it has no model.safetensors")
+        model, report = kind.from_pretrained(base, dtype=dtype or main_dtype(stored), **options)
+    except (OSError, ValueError, SafetensorError, CheckpointError) as error:
+        raise ConfigError(f"cannot load {base} as a vision-language model: {str(error).splitlines()[0]}") from None
     if missing := sorted(report["missing_keys"]):
-        raise CheckpointError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+        raise CheckpointError(f"{base} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+    if not dtype:  # Qwen3.5, for one, stores a few tensors in fp32
+        direct = Layout(model, stored).direct
+        for name, weight in model.named_parameters():
+            if name in direct and stored[direct[name]].dtype != weight.dtype:
+                weight.data = stored[direct[name]].load()
+    for adapter in reversed(above):
+        adapters.fold(model, adapter, weights_digest(base))
+        base = adapter
     return model
+
+
+def describe(model: Any) -> tuple[Layout, dict[str, Any]]:
+    """The layout and the config.json of a model that was just read. They are its base's, but that a head which an
+    adapter has parted from the embedding is stored too."""
+    base = Path(model.name_or_path)
+    layout, values = Layout(model, read_safetensors(weight_files(base))), read_config(base)
+    ties = model.all_tied_weights_keys.items()
+    if parted := [pair for pair in ties if model.get_parameter(pair[0]) is not model.get_parameter(pair[1])]:
+        change_config(values, "tie_word_embeddings", False)
+        for pair in parted:
+            stored = next(layout.stored[layout.direct[name]] for name in pair if name in layout.direct)
+            absent = {name: model.get_parameter(name) for name in pair if name not in layout.direct}
+            layout = Layout(model, layout.stored | dict.fromkeys(revert_weight_conversion(model, absent), stored))
+    return layout, values
 
 
 def weights_digest(folder: Path) -> str:
@@ -76,33 +133,6 @@ def weights_digest(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def read_adapter(adapted: Any, folder: Path, base_digest: str) -> None:
-    from peft import get_peft_model_state_dict, set_peft_model_state_dict
-
-    if (folder / BASE_DIGEST).is_file() and (folder / BASE_DIGEST).read_text(encoding="utf-8") != base_digest:
-        raise CheckpointError(f"the base model of {folder} has changed since that adapter was trained on it")
-    try:
-        weights = load_file(folder / ADAPTER_WEIGHTS)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"cannot read {folder / ADAPTER_WEIGHTS}: {error}") from None
-    if odd := sorted(get_peft_model_state_dict(adapted, save_embedding_layers=False).keys() ^ weights.keys()):
-        raise CheckpointError(
-            f"{folder / ADAPTER_WEIGHTS} does not fit the model: {len(odd)} tensors differ, such as {odd[0]}"
-        )
-    set_peft_model_state_dict(adapted, weights)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """safetensors reports a full disk as an error of its own."""
-    try:
-        yield
-    except SafetensorError as error:
-        if code := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
-        raise
-
-
 def copy_companions(source: Path, target: Path) -> None:
     """Copy the tokenizer, processor and chat template files."""
     for path in source.iterdir():
@@ -110,6 +140,7 @@ def copy_companions(source: Path, target: Path) -> None:
             ("tokenizer", "vocab", "merges", "added_tokens", "special_tokens", "chat_template")
         ) or (path.name.endswith("processor_config.json")):
             shutil.copyfile(path, target / path.name)
+    mend_template(target)
 
 
 def chat_template(folder: Path) -> str | None:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -36,9 +37,10 @@ def read_weights(path: str, model: Any) -> dict[str, Tensor]:
     tensors, own = _tensors(path, "*.safetensors"), model.state_dict()
     if (Path(path) / folders.ADAPTER_CONFIG).exists():
         raise RequestError(f"{path} holds a LoRA adapter, which has a route of its own")
-    if tensors.keys() - own.keys():  # some families are saved under older names, which only transformers can map
+    # Some families are stored under other names, or transposed, which only transformers can undo.
+    if any(name not in own or (".experts." in name and one.shape != own[name].shape) for name, one in tensors.items()):
         try:
-            tensors = folders.read(Path(path)).state_dict()
+            tensors = folders.read(Path(path), None).state_dict()
         except (TapwiseError, RuntimeError) as error:
             raise RequestError(str(error)) from None
     odd = [name for name, tensor in tensors.items() if name not in own or own[name].shape != tensor.shape]
@@ -66,6 +68,15 @@ class Adapter:
             config = _PlainLora.model_validate_json((Path(path) / folders.ADAPTER_CONFIG).read_bytes())
         except (OSError, ValidationError):
             raise RequestError(f"{path} has no {folders.ADAPTER_CONFIG} that describes a plain LoRA") from None
+        for name in [name for name in tensors if ".in_proj_q." in name]:  # as SGLang takes a delta net's `in_proj_qkv`
+            names = [name.replace(".in_proj_q.", f".in_proj_{letters}.") for letters in ("q", "k", "v", "qkv")]
+            parts = [tensors[one] for one in names[:3] if one in tensors]
+            joins = all(
+                part.shape[1:] == parts[0].shape[1:] if "lora_B" in name else part.equal(parts[0]) for part in parts
+            )
+            if len(parts) == 3 and joins and parts[0].ndim == 2:
+                tensors = {one: tensor for one, tensor in tensors.items() if one not in names}
+                tensors[names[3]] = torch.cat(parts) if "lora_B" in name else parts[0]
         self._scale = config.lora_alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
         self._pairs: dict[nn.Module, list[Tensor]] = {}
         for name, layer in model.named_modules():

@@ -17,29 +17,29 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightRenaming, rename_source_key, revert_weight_conversion
 
 from tapwise.core import CheckpointError
-from tapwise.interop.checkpoints.layout import read_json
-from tapwise.interop.checkpoints.tensors import Stored, Weights, listing
+from tapwise.models.files import change_config, read_config
+from tapwise.models.stored import Stored, Weights, listing
 
 
 class Architecture:
     def __init__(self, folder: Path, is_value_model: bool = False) -> None:
-        self.path = folder / "config.json"
-        self.values = read_json(self.path)  # edited and written back as they are, so the trainer's version reads them
+        self.path, self._fused = folder / "config.json", False
+        self.values = read_config(folder)  # edited and written back as they are, so the trainer's version reads them
         if is_value_model:
             self.values.pop("num_labels", None)
             self.values |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
             self.values["architectures"] = ["ForTokenClassification"]
         self._build()
 
-    def change(self, key: str, value: Any, add: bool = True) -> None:
-        """Wherever the config or one of its parts has the key."""
-        for table in (self.values, *self.values.values()):
-            if isinstance(table, dict) and (key in table or (add and table is self.values)):
-                table[key] = value
-
     def tie(self, tied: bool) -> None:
-        self.change("tie_word_embeddings", tied)
+        change_config(self.values, "tie_word_embeddings", tied)
         self._build()
+
+    def follow(self, stored: Weights) -> None:
+        """Leave the experts of a mixture fused, if these weights have them so."""
+        if any(name in self._held and self.name(name) not in self.shapes for name in stored):
+            self._fused = True
+            self._build()
 
     def _build(self) -> None:
         if (family := str(self.values.get("model_type"))) not in transformers.CONFIG_MAPPING:
@@ -55,12 +55,17 @@ class Architecture:
         self._renamings = [one for one in conversions if isinstance(one, WeightRenaming)]
         # transformers restores a prefix only if it loaded it, but CLIP and SigLIP towers are published with one.
         self.model._weight_conversions = [
-            one for one in conversions if not isinstance(one, PrefixChange) or one.prefix_to_remove == "vision_model"
+            one
+            for one in (self._renamings if self._fused else conversions)
+            if not isinstance(one, PrefixChange) or one.prefix_to_remove == "vision_model"
         ]
         self._held = self.model.state_dict()
         self.shapes: dict[str, Tensor] = revert_weight_conversion(self.model, self._held)
         published = {id(tensor): name for name, tensor in self.shapes.items()}
         self._published = {name: published[id(one)] for name, one in self._held.items() if id(one) in published}
+        # Engines read Qwen3-VL's experts only as they were released, and transformers does not transpose them back.
+        self._transposed = {name for name in self.shapes if family == "qwen3_vl_moe" and ".experts." in name}
+        self.shapes = self.shapes | {name: self.shapes[name].mT for name in self._transposed}
         self.in_memory = {name: held for held, name in self._published.items()}
         self.tied = {self.name(head): self.name(source) for head, source in self.model.all_tied_weights_keys.items()}
         self._last_split = lru_cache(1)(self._split)
@@ -89,12 +94,13 @@ class Architecture:
         result: Weights = {}
         for key, stored in weights.items():
             if (name := self.name(key)) in self.shapes:
-                result[name] = stored.fitted(self.shapes[name].shape)
+                turned = name in self._transposed and stored.shape != self.shapes[name].shape
+                result[name] = stored.transposed() if turned else stored.fitted(self.shapes[name].shape)
             elif key in self._held:  # fused in memory, as the experts of a mixture are
                 parts = revert_weight_conversion(self.model, {key: torch.empty(stored.shape, device="meta")})
                 for name, part in parts.items():
                     result[name] = Stored(tuple(part.shape), stored.dtype, partial(self._part, key, stored, name))
-            elif not any(re.search(pattern, key) for pattern in self._ignored()):
+            elif not self.skips(key) and not key.endswith(".inv_freq"):
                 result[key] = stored
         absent = self.shapes.keys() - result.keys() - self.tied.keys()
         faults = [f"it lacks {listing(absent)}"] if absent else []
@@ -108,8 +114,10 @@ class Architecture:
             raise CheckpointError(f"{source} does not fit {self.path}: {'; '.join(faults)}")
         return result
 
-    def _ignored(self) -> list[str]:
-        return [r"\.inv_freq$", *(self.model._keys_to_ignore_on_load_unexpected or ())]
+    def skips(self, name: str) -> bool:
+        """Whether it is a known part of the model that transformers does not load, such as Qwen3.5's `mtp.*`."""
+        patterns = self.model._keys_to_ignore_on_load_unexpected or ()
+        return self.name(name) not in self.shapes and any(re.search(pattern, name) for pattern in patterns)
 
     def _split(self, key: str, stored: Stored) -> dict[str, Tensor]:
         return revert_weight_conversion(self.model, {key: stored.load()})

@@ -7,7 +7,8 @@ from pathlib import Path
 from transformers import AutoImageProcessor, AutoTokenizer
 
 from tapwise.core import CheckpointError
-from tapwise.interop.checkpoints.layout import read_json
+from tapwise.core.records import read_record
+from tapwise.models.files import read_json
 from tapwise.models.folders import chat_template
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,6 @@ _TEMPLATE = ("chat_template.*", "additional_chat_templates/*.jinja")
 _GROUPS = (
     (_VOCABULARY, ("tokenizer*", "merges.txt", "added_tokens.json", "special_tokens_map.json", *_TEMPLATE)),
     (_PROCESSOR, ("*processor_config.json",)),
-    (("generation_config.json",), ()),
     (("tapwise.json",), ()),
 )
 
@@ -39,7 +39,7 @@ def find_companions(folders: Sequence[Path], sees_images: bool) -> dict[str, Pat
             raise CheckpointError(f"{folders[0]} has no {marks[0]}; name the base model with --hf-model-path")
     for path in files.values():
         if path.suffix == ".json":
-            read_json(path)
+            read_record(path, CheckpointError) if path.name == "tapwise.json" else read_json(path)
     if not any("chat_template" in name for name in files) and not _has_inline_template(files):
         files |= next((found for folder in folders if (found := _matching(folder, _TEMPLATE))), {})
     return files

@@ -29,9 +29,17 @@ def compare_checkpoint(
     """Where the dtypes differ, the finer side is rounded to the coarser first."""
     ours = open_checkpoint(source)
     theirs = open_checkpoint(Source(reference, hf_model_path=source.hf_model_path, lora_alpha=source.lora_alpha))
+    if ours.is_rounded and ours.dtype.itemsize < theirs.dtype.itemsize:  # the finer dtype loses nothing
+        ours = open_checkpoint(source, theirs.dtype)
+    result = _compare(ours, theirs, atol, rtol, logit_atol)
+    if result.differences and ours.adapter and ours.dtype.itemsize == 2:  # the reference may be another merger's
+        other = _compare(open_checkpoint(source, nearest=True), theirs, atol, rtol, logit_atol)
+        return result if other.differences else other
+    return result
+
+
+def _compare(ours: Checkpoint, theirs: Checkpoint, atol: float, rtol: float, logit_atol: float) -> Comparison:
     dtype = _coarser(ours.dtype, theirs.dtype)
-    if ours.adapter and ours.dtype.itemsize < theirs.dtype.itemsize:  # folding in the finer dtype loses nothing
-        ours, dtype = open_checkpoint(source, theirs.dtype), theirs.dtype
     if ours.dtype != theirs.dtype:
         log.warning("the checkpoint is %s and the reference is %s; comparing as %s", ours.dtype, theirs.dtype, dtype)
     ours, theirs = _untied(ours), _untied(theirs)

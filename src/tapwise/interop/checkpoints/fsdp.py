@@ -9,7 +9,7 @@ from torch import Tensor
 from tapwise.core import CheckpointError
 from tapwise.interop.checkpoints.layout import Layout
 from tapwise.interop.checkpoints.pickles import Distributed, Replicate, Shard, read_pickle, state_dicts
-from tapwise.interop.checkpoints.tensors import Stored, Weights, joined, whole
+from tapwise.models.stored import Stored, Weights, joined, whole
 
 
 def read_fsdp(layout: Layout) -> Weights:

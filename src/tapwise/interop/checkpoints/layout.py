@@ -1,18 +1,17 @@
 """Finds a checkpoint, tells its layout, and checks that every shard is there."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from tapwise.core import CheckpointError, ConfigError
 from tapwise.core.settings import suggest
+from tapwise.models.files import read_json, weight_files
 
 BACKENDS = ("fsdp", "megatron", "tapwise")
 _LATEST = "latest_checkpointed_iteration.txt"
 _CONFIG_FOLDERS = (".", "hf_config_and_tokenizer", "model/huggingface", "huggingface")
-_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 Format = Literal["fsdp", "megatron", "safetensors", "dist_ckpt"]
 
@@ -57,30 +56,9 @@ def find_layout(local_dir: Path, backend: str | None = None) -> Layout:
     return layout
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object")
-    return content
-
-
-def weight_files(folder: Path) -> tuple[Path, ...]:
-    """The safetensors files that a Hugging Face or PEFT folder should have."""
-    if (index := folder / "model.safetensors.index.json").is_file():
-        if not isinstance(names := read_json(index).get("weight_map"), dict):
-            raise CheckpointError(f"{index} has no weight_map")
-        return tuple(folder / name for name in sorted(set(map(str, names.values()))))
-    if (folder / "adapter_config.json").is_file():
-        return (folder / _ADAPTER_WEIGHTS,)
-    return tuple(folder.glob("model.safetensors"))
-
-
 def _descend(folder: Path) -> Path:
     if (folder / "run.json").is_file():
-        saved = sorted(path for path in folder.glob("checkpoints/[0-9]-*-[0-9]*") if path.suffix != ".partial")
+        saved = sorted(path for path in folder.glob("checkpoints/*/") if re.fullmatch(r"\d-[a-z-]+-\d{7,}", path.name))
         return folder / "model" if (folder / "model").is_dir() or not saved else saved[-1]
     steps = [int(m[1]) for path in folder.iterdir() if (m := re.fullmatch(r"global_step_(\d+)", path.name))]
     if (latest := folder / _LATEST).is_file():  # a higher step may be half written

@@ -15,24 +15,15 @@ from torch import Tensor, nn
 
 from tapwise.core import CheckpointError, ConfigError
 from tapwise.interop.checkpoints.architecture import Architecture
-from tapwise.interop.checkpoints.layout import read_json
-from tapwise.interop.checkpoints.tensors import Stored, Weights, listing
-from tapwise.models.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tapwise.models.adapters import PREFIX, variants
+from tapwise.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from tapwise.models.rounding import is_swallowed
+from tapwise.models.stored import Stored, Weights, listing
 
 log = logging.getLogger(__name__)
 
 ADAPTER_FOLDER = "lora_adapter"
-_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
-_VARIANTS = (
-    "use_dora",
-    "rank_pattern",
-    "alpha_pattern",
-    "fan_in_fan_out",
-    "target_parameters",
-    "layer_replication",
-    "alora_invocation_tokens",
-)
 
 
 @dataclass(frozen=True)
@@ -47,7 +38,7 @@ class Parts:
 def separate(weights: Weights) -> Parts:
     parts = Parts({}, defaultdict(dict), set())
     for key, stored in weights.items():
-        name = key.removeprefix(_PREFIX)
+        name = key.removeprefix(PREFIX)
         if factor := _FACTOR.fullmatch(name):
             parts.factors[f"{factor[1]}.weight"][factor[2]] = stored
             continue
@@ -88,10 +79,11 @@ class Metadata:
 class Adapter:
     def __init__(self, parts: Parts, metadata: Metadata, alpha: float | None, model: Architecture, source: Path):
         self._model, settings = model, metadata.values
-        if odd := [key for key in _VARIANTS if key in settings]:
-            raise CheckpointError(f"{metadata.path} sets {odd[0]}; only plain and rank-stabilised LoRA can be merged")
-        if settings.get("init_lora_weights", True) not in (True, "gaussian") and not parts.wrapped:
-            raise CheckpointError(f"{metadata.path} sets init_lora_weights, which may have changed the base weights")
+        whole = ("bias", "init_lora_weights") if parts.wrapped else ()  # what these change is among the base weights
+        if odd := [key for key in variants(settings) if key not in whole]:
+            raise CheckpointError(
+                f"{metadata.path} sets {odd[0]}. Such an adapter can only be folded in, from the folder that PEFT saved"
+            )
         factors = {model.name(name): pair for name, pair in parts.factors.items()}
         if unknown := factors.keys() - model.in_memory.keys():
             raise CheckpointError(f"{source} has an adapter for {listing(unknown)}, which {model.path} does not have")
@@ -148,26 +140,20 @@ class Adapter:
         update = (b @ a).mul_(self.alpha / (math.sqrt(self.rank) if self._stabilised else self.rank))
         return update.T if self._is_embedding(name) else update.reshape(self._model.shapes[name].shape)
 
-    def fold(self, weights: Weights, dtype: torch.dtype | None) -> Weights:
+    def fold(self, weights: Weights, dtype: torch.dtype | None, nearest: bool) -> Weights:
         """Sums are made in float32 and rounded once."""
 
         def total(name: str) -> Tensor:
             return self._update(name).add_(weights[name].load())
 
-        folded = {
-            name: Stored(weights[name].shape, torch.float32, partial(total, name)).cast(dtype or weights[name].dtype)
-            for name in self._factors
-        }
-        name, sample = next(iter(folded.items()))
-        lost = (sample.load() - total(name)).norm() / self._update(name).norm()
-        if 0.1 < lost < math.inf:
+        first = next(iter(self._factors))
+        if is_swallowed(total(first), kept := dtype or weights[first].dtype) and not nearest:
             log.warning(
-                "rounding to %s changes the adapter's update to %s by %.0f%%; --dtype float32 keeps it exact",
-                sample.dtype,
-                name,
-                100 * lost,
+                "the adapter's update is finer than %s, which keeps it only on average; --dtype float32 keeps it exact",
+                kept,
             )
-        return weights | folded
+        sums = {name: Stored(weights[name].shape, torch.float32, partial(total, name)) for name in self._factors}
+        return weights | {name: one.cast(dtype or weights[name].dtype, nearest) for name, one in sums.items()}
 
     def save(self, folder: Path, base: Path) -> None:
         from peft import LoraConfig
@@ -183,5 +169,5 @@ class Adapter:
         for name, pair in self._factors.items():
             for side, factor in zip("AB", pair, strict=True):
                 leaf = f"lora_embedding_{side}" if self._is_embedding(name) else f"lora_{side}.weight"
-                tensors[f"{_PREFIX}{self._module(name)}.{leaf}"] = factor.load().contiguous()
+                tensors[f"{PREFIX}{self._module(name)}.{leaf}"] = factor.load().contiguous()
         save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})

@@ -12,7 +12,7 @@ from torch import Tensor
 from tapwise.core import CheckpointError
 from tapwise.interop.checkpoints.layout import Layout
 from tapwise.interop.checkpoints.pickles import read_pickle, state_dicts
-from tapwise.interop.checkpoints.tensors import Stored, Weights, joined, whole
+from tapwise.models.stored import Stored, Weights, joined, whole
 
 # Megatron's module, then its name here and how tensor ranks share its weight. A layer's number is {}.
 _TEXT = {

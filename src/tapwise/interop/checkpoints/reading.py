@@ -1,20 +1,23 @@
 """Opens a checkpoint of any layout as one model's tensors, under their published names."""
 
 import logging
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from tapwise.core import CheckpointError, ConfigError
+from tapwise.core.records import read_record
 from tapwise.interop.checkpoints.architecture import Architecture
 from tapwise.interop.checkpoints.fsdp import read_fsdp
-from tapwise.interop.checkpoints.layout import Layout, find_layout, read_json, weight_files
+from tapwise.interop.checkpoints.layout import Layout, find_layout
 from tapwise.interop.checkpoints.lora import ADAPTER_FOLDER, Adapter, Metadata, separate
 from tapwise.interop.checkpoints.megatron import read_megatron
-from tapwise.interop.checkpoints.tensors import Weights, read_safetensors
-from tapwise.models import folders
+from tapwise.models import adapters, folders
+from tapwise.models.export import BASE_DTYPES, in_base_dtypes
+from tapwise.models.files import weight_files
+from tapwise.models.layout import Layout as ModelLayout
+from tapwise.models.stored import Weights, main_dtype, read_safetensors, whole
 
 log = logging.getLogger(__name__)
 
@@ -36,19 +39,25 @@ class Checkpoint:
     layout: Layout
     architecture: Architecture
     weights: Weights
-    adapter: Adapter | None
+    unloaded: Weights  # what belongs to the model, though transformers does not load it
     homes: list[Path]  # where to look for the tokenizer and the like, best first
+    lora_alpha: float | None
+    adapter: Adapter | None = None  # if it can be kept apart
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of most of the weights."""
-        sizes: Counter[torch.dtype] = Counter()
-        for stored in self.weights.values():
-            sizes[stored.dtype] += stored.nbytes
-        return sizes.most_common(1)[0][0]
+        return main_dtype(self.weights)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether a finer dtype would hold more of it."""
+        return self.lora_alpha is not None or (self.layout.folder / BASE_DTYPES).is_file()
 
 
-def open_checkpoint(source: Source, dtype: torch.dtype | None = None, fold: bool = True) -> Checkpoint:
+def open_checkpoint(
+    source: Source, dtype: torch.dtype | None = None, fold: bool = True, nearest: bool = False
+) -> Checkpoint:
+    """With `nearest`, an adapter's sums are rounded as other mergers do, even where that loses the update."""
     layout = find_layout(source.local_dir, source.backend)
     folder = layout.folder
     if layout.format == "dist_ckpt":
@@ -60,50 +69,94 @@ def open_checkpoint(source: Source, dtype: torch.dtype | None = None, fold: bool
     _check_manifest(folder)
     metadata = Metadata.read(folder, layout.shards[0].parent)
     base = _find_base(source, layout, metadata)
-    homes = [home for home in (layout.config_folder, folder, base) if home]
-    if not (described := layout.config_folder or base):
+    bases = folders.lineage(base) if base else []
+    homes = [home for home in (layout.config_folder, folder, *bases) if home]
+    if not (described := layout.config_folder or (bases and bases[-1])):
         raise CheckpointError(f"{folder} has no config.json; name the base model with --hf-model-path")
     architecture = Architecture(described, source.is_value_model)
     if source.tie_word_embedding:
         architecture.tie(True)
 
-    parts = separate(_read(layout, architecture, source.is_value_model))
-    adapter = None
-    if parts.factors or parts.wrapped:
-        adapter = Adapter(parts, metadata, source.lora_alpha, architecture, folder)
+    saved = layout.shards[0].parent
+    alone = layout.shards[0].name == folders.ADAPTER_WEIGHTS
+    if alone and not base:
+        raise CheckpointError(f"{folder} holds only an adapter; name its base model with --hf-model-path")
+    digest = folder / adapters.BASE_DIGEST
+    if base and digest.is_file() and digest.read_bytes() != folders.weights_digest(base).encode():
+        raise CheckpointError(f"{base} is not the model that the adapter in {folder} was trained on")
+    original = in_base_dtypes(bases[-1], read_safetensors(_present(bases[-1]))) if bases else {}
 
-    tensors, origin = parts.base, folder
-    if adapter and (not tensors or layout.shards[0].name == folders.ADAPTER_WEIGHTS):
-        if not base:
-            raise CheckpointError(f"{folder} holds only an adapter; name its base model with --hf-model-path")
-        if (digest := folder / folders.BASE_DIGEST).is_file():
-            if digest.read_bytes() != folders.weights_digest(base).encode():
-                raise CheckpointError(f"{base} is not the model that the adapter in {folder} was trained on")
-            dtype = dtype or torch.float32  # tapwise trained on the base in float32, whatever it is stored in
-        tensors, origin = read_safetensors(weight_files(base)) | tensors, base
-    weights = architecture.publish(tensors, origin)
+    adapter, alpha, origin = None, None, folder
+    by_peft = layout.format == "safetensors" and (adapters.variants(metadata.values) or (alone and len(bases) > 1))
+    if by_peft and fold:
+        alpha = metadata.alpha(source.lora_alpha, folder)
+        under, over = (bases[0], saved) if alone else (saved, folder / ADAPTER_FOLDER)
+        tensors = _folded_by_peft(under, over, architecture, dtype)
+    else:
+        parts = separate(_read(layout, architecture, source.is_value_model))
+        if parts.factors or parts.wrapped:
+            adapter = Adapter(parts, metadata, source.lora_alpha, architecture, folder)
+            alpha = adapter.alpha
+        tensors = parts.base
+        if adapter and (alone or not tensors):
+            if len(bases) != 1:
+                raise CheckpointError(f"{folder} holds only an adapter; name a plain base model with --hf-model-path")
+            tensors, origin = read_safetensors(weight_files(bases[0])) | tensors, bases[0]
+
+    ours = (folder / "tapwise.json").is_file() or (folder / BASE_DTYPES).is_file()
+    architecture.follow(original or (tensors if layout.backend == "tapwise" else {}))
+    unloaded = {name: one for name, one in tensors.items() if architecture.skips(name)}
+    if known := tensors if ours or origin != folder or by_peft else {}:  # anyone else's strange tensor is a fault
+        held = ModelLayout(architecture.model, known).held
+        unloaded |= {name: one for name, one in known.items() if name not in held and (ours or name in original)}
+    unloaded = {name: one for name, one in original.items() if architecture.skips(name)} | unloaded
+    weights = architecture.publish({name: one for name, one in tensors.items() if name not in unloaded}, origin)
+
+    if not dtype and (folder / BASE_DTYPES).is_file():
+        weights = in_base_dtypes(folder, weights)
+    elif not dtype and (alpha or ours):
+        dtypes = {architecture.name(name): one.dtype for name, one in original.items()}
+        weights = {name: one.cast(dtypes.get(name), nearest) for name, one in weights.items()}
     if adapter and fold:
-        weights = adapter.fold({head: weights[name] for head, name in architecture.tied.items()} | weights, dtype)
-    weights = {name: stored.cast(dtype) for name, stored in weights.items()}
-    return Checkpoint(layout, architecture, _without_ties(weights, architecture, source), adapter, homes)
+        heads = {head: weights[name] for head, name in architecture.tied.items()}
+        weights = adapter.fold(heads | weights, dtype, nearest)
+    weights = _without_ties({name: one.cast(dtype, not ours) for name, one in weights.items()}, architecture, source)
+    unloaded = {name: one.cast(dtype) for name, one in unloaded.items()}
+    return Checkpoint(layout, architecture, weights, unloaded, homes, alpha, adapter)
+
+
+def _present(folder: Path) -> tuple[Path, ...]:
+    """A base that only supplies the tokenizer may lack its weights."""
+    files = weight_files(folder)
+    return files if all(path.is_file() for path in files) else ()
+
+
+def _folded_by_peft(base: Path, adapter: Path, architecture: Architecture, dtype: torch.dtype | None) -> Weights:
+    """It holds the adapted weights in memory, which plain LoRA does not need."""
+    model = folders.read(base, dtype if dtype == torch.float32 else None, type(architecture.model))
+    adapters.fold(model, adapter, folders.weights_digest(base))
+    layout, _ = folders.describe(model)
+    return layout.stored | layout.arrange({name: whole(tensor) for name, tensor in model.state_dict().items()})
 
 
 def _check_manifest(folder: Path) -> None:
     """tapwise lists a checkpoint's files. Merging needs the settings among them, and not the optimiser."""
-    if (folder / "state.json").is_file() and isinstance(files := read_json(folder / "state.json").get("files"), dict):
+    if (folder / "state.json").is_file() and isinstance(
+        files := read_record(folder / "state.json", CheckpointError).get("files"), dict
+    ):
         for name in files:
             if "/" not in name and name.endswith((".json", ".jinja", ".txt")) and not (folder / name).is_file():
                 raise CheckpointError(f"{folder / name} is missing")
 
 
 def _find_base(source: Source, layout: Layout, metadata: Metadata) -> Path | None:
+    named, revision = metadata.values.get("base_model_name_or_path"), metadata.values.get("revision")
     if source.hf_model_path:
-        return folders.find(source.hf_model_path)
-    named = metadata.values.get("base_model_name_or_path")
+        return folders.find(source.hf_model_path, revision if source.hf_model_path == named else None)
     if not named or layout.shards[0].name != folders.ADAPTER_WEIGHTS:
         return None
     try:
-        return folders.find(str(named))
+        return folders.find(str(named), revision)
     except ConfigError as error:
         raise CheckpointError(f"{metadata.path} names its base model, but {error}. Pass --hf-model-path") from None
 

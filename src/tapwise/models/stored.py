@@ -1,5 +1,6 @@
 """Tensors that stay in their memory-mapped files until they are asked for."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tapwise.core import CheckpointError
+from tapwise.models.rounding import rounded
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,13 @@ class Stored:
     def nbytes(self) -> int:
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
-    def cast(self, dtype: torch.dtype | None) -> "Stored":
-        if dtype is None or not self.dtype.is_floating_point:
+    def cast(self, dtype: torch.dtype | None, nearest: bool = True) -> "Stored":
+        if dtype is None or dtype == self.dtype or not self.dtype.is_floating_point:
             return self
-        return Stored(self.shape, dtype, lambda: self.load().to(dtype))
+        return Stored(self.shape, dtype, lambda: self.load().to(dtype) if nearest else rounded(self.load(), dtype))
+
+    def transposed(self) -> "Stored":
+        return Stored((*self.shape[:-2], *self.shape[:-3:-1]), self.dtype, lambda: self.load().mT)
 
     def fitted(self, shape: Sequence[int]) -> "Stored":
         return self.otherwise if self.otherwise and self.otherwise.shape == tuple(shape) else self
@@ -59,6 +64,14 @@ def read_safetensors(files: Iterable[Path]) -> Weights:
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"{path} is missing, cut short or damaged: {error}") from None
     return weights
+
+
+def main_dtype(weights: Weights) -> torch.dtype:
+    """Of most of the weights."""
+    sizes: Counter[torch.dtype] = Counter()
+    for stored in weights.values():
+        sizes[stored.dtype] += stored.nbytes // stored.dtype.itemsize
+    return sizes.most_common(1)[0][0]
 
 
 def listing(names: Iterable[str]) -> str:
