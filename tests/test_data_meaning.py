@@ -332,6 +332,14 @@ def test_a_copy_of_a_training_episode_is_not_unseen(write, tmp_path, shown, fiel
     assert bool(shared_starts(train, test)) == bool(shared_starts(test, train)) == repeated
 
 
+def test_a_changed_word_tells_two_large_screens_apart(write, tmp_path):
+    for name, word in ("one.png", "Anna"), ("one.jpg", "Anna"), ("other.jpg", "Ben"):
+        ImageDraw.Draw(image := Image.new("L", (1080, 2400), 255)).text((90, 700), word, 0, font_size=40)
+        image.save(tmp_path / name, quality=30)
+    one, copy, other = read_episodes(write(*(episode(step(screenshot=n)) for n in ("one.png", "one.jpg", "other.jpg"))))
+    assert shared_starts([copy, other], [one]) == [copy]
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_screenshot_is_upright(kind, orientation):

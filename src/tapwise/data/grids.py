@@ -11,7 +11,7 @@ Coordinates = Literal["auto", "pixels", "0-1000", "0-1"]
 
 _SIDES = {"0-1000": 1000, "0-1": 1}
 _UNLIKELY = 1e-4  # 10 points on a 1080x2400 screen. In AndroidControl's test episodes, the longest such run is 6
-_FEW = 3  # points, before they say anything
+_FEW, _ENOUGH = 3, 1000  # distinct points: before they say anything, and after which more add nothing
 
 
 class Grid:
@@ -21,7 +21,7 @@ class Grid:
         if setting not in get_args(Coordinates):
             raise ConfigError(f"coordinates must be one of {', '.join(get_args(Coordinates))}, not {setting!r}")
         self.setting, self.side = setting, _SIDES.get(setting)
-        self._points: set[Point] = set()  # gathered only while nothing is settled
+        self._points: set[Point] = set()
         self._largest, self._off = 0.0, 0
         self._chance = 1.0  # that points spread over their screens would all lie within 1000 pixels of the top left
 
@@ -40,7 +40,7 @@ class Grid:
         """Points as the file stores them."""
         for x, y in points:
             self._largest = max(self._largest, x, y)
-            if self._largest <= 1000 and self._chance > _UNLIKELY and (x, y) not in self._points:
+            if self._largest <= 1000 and len(self._points) < _ENOUGH and (x, y) not in self._points:
                 self._points.add((x, y))
                 if size:
                     self._chance *= min(1, 1000 / size[0]) * min(1, 1000 / size[1])

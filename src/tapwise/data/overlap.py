@@ -5,15 +5,15 @@ from PIL import Image
 
 from tapwise.core import Episode, Screenshot
 
-_THUMBNAIL = 24, 48
-_NOISE = 6  # grey levels by which JPEG or resizing may move a thumbnail's pixel
+_SHRINK, _LARGEST = 6, (96, 192)  # of a thumbnail: enough to average out noise, and still show a changed word
+_NOISE = 18  # grey levels by which JPEG or resizing may move a thumbnail's pixel
 
 
 class Repeats:
-    """Decodes each screenshot at most once, and only when it is compared."""
+    """Keeps a thumbnail of each screenshot that it has compared."""
 
     def __init__(self) -> None:
-        self._thumbnails: dict[int, np.ndarray] = {}  # by identity, since a screenshot's hash would decode it
+        self._thumbnails: dict[tuple[Screenshot, tuple[int, ...]], np.ndarray] = {}
 
     def __call__(self, one: Episode, other: Episode) -> bool:
         """Seeds decide. Without them: one id, one first screenshot, or screens that look alike from some step on."""
@@ -30,10 +30,15 @@ class Repeats:
         return any(all(map(self._alike, whole[start:], cut)) for start in range(len(whole) - shared + 1))
 
     def _alike(self, one: Screenshot, other: Screenshot) -> bool:
-        return bool(np.abs(self._thumbnail(one) - self._thumbnail(other)).max() <= _NOISE)
+        size = tuple(
+            max(1, min(a // _SHRINK, b // _SHRINK, most))
+            for a, b, most in zip(one.size, other.size, _LARGEST, strict=True)
+        )
+        return bool(np.abs(self._thumbnail(one, size).astype(np.int16) - self._thumbnail(other, size)).max() <= _NOISE)
 
-    def _thumbnail(self, screenshot: Screenshot) -> np.ndarray:
-        if id(screenshot) not in self._thumbnails:
-            small = screenshot.image().convert("L").resize(_THUMBNAIL, Image.Resampling.BILINEAR)
-            self._thumbnails[id(screenshot)] = np.asarray(small, np.int16)
-        return self._thumbnails[id(screenshot)]
+    def _thumbnail(self, screenshot: Screenshot, size: tuple[int, ...]) -> np.ndarray:
+        if (key := (screenshot, size)) not in self._thumbnails:
+            self._thumbnails[key] = np.asarray(
+                screenshot.image().convert("L").resize(list(size), Image.Resampling.BILINEAR)
+            )
+        return self._thumbnails[key]
