@@ -56,6 +56,8 @@ def test_an_answer_is_scored(server):
             [{"action_type": "input_text", "text": "a b"}, {"action_type": "keyboard_enter"}],
         ),
         ([Action("system_button", button="Back")], [{"action_type": "navigate_back"}]),
+        ([Action("key", text="KEYCODE_BACK")], [{"action_type": "navigate_back"}]),
+        ([Action("type", text="Café")], [{"action_type": "input_text", "text": "Cafe"}]),
         ([Action("open", text="Broccoli")], [{"action_type": "open_app", "app_name": "broccoli app"}]),
         ([Action("open", text="x; reboot"), Action("wait", time=0)], []),
         ([Action("answer", text='a"; $(b) `c`')], [{"action_type": "answer", "text": "a; (b) c"}]),
@@ -69,9 +71,9 @@ def test_actions_take_the_form_that_has_their_effect(server, actions, sent):
 @pytest.mark.parametrize(
     "action", [Action("type", text="你好"), Action("key", text="tab"), Action("system_button", button="Menu")]
 )
-def test_what_the_server_cannot_do_is_not_held_against_the_agent(server, action):
+def test_an_action_that_the_benchmark_lacks_does_not_take_its_episode_out_of_the_score(server, action):
     [episode] = play(server.table, [WIFI], action, DONE)
-    assert episode.reward is None and "cannot perform" in episode.error and not server.actions
+    assert (episode.reward, episode.stop, server.actions) == (0, StopReason.TERMINATED, [{"action_type": "wait"}])
 
 
 @pytest.mark.parametrize(

@@ -167,14 +167,16 @@ def test_a_device_that_fails_while_a_start_is_checked_costs_no_score():
         assert pool.run(load_policy("expert"), [(Task("1", 0), 0)])[0].success and pool.health()["restarted"] == 1
 
 
-def test_a_task_file_is_checked_before_the_first_step(tmp_path):
+def test_a_task_file_is_checked_before_the_first_step_and_repeats_narrow_no_interval(tmp_path):
     task = '[tasks.{0}]\ngoal = "Set {0}"\nsetup = ["settings put global x {0}"]\ncheck = "settings get global x"\n'
     (path := tmp_path / "tasks.toml").write_text("".join(task.format(x) + 'expect = "on"\n' for x in ("on", "off")))
     with AdbServer() as server:
         options = {"tasks": str(path), "address": f"127.0.0.1:{server.port}/", "settle": 0}
-        summary = evaluate("noop", tmp_path / "out", {"name": "adb", "options": options, "devices": 1})
+        summary = evaluate("noop", tmp_path / "out", env := {"name": "adb", "options": options, "devices": 1})
+        repeated = evaluate("noop", tmp_path / "repeated", env, 6)
     assert (summary["by_template"], summary["starts_solved"]) == ({"off": 0}, 1)
     assert [len(row["steps"]) for row in rows(tmp_path / "out")] == [0, 1]
+    assert (repeated["episodes"], repeated["interval"]) == (3, summary["interval"])
 
 
 def test_no_prompt_that_fits_is_an_error_and_a_rerun_asks_again(tmp_path):

@@ -258,6 +258,20 @@ def test_a_device_records_with_the_persons_verdict(playing, on_device, out):
     assert (episode.goal, episode.success, episode.task, len(episode.steps)) == ("Look at the clock", True, None, 2)
 
 
+def test_a_physical_phones_play_is_private_and_holds_no_password(playing, on_device, out, monkeypatch):
+    server, options = on_device
+    sim = server.devices[SERIAL]
+    sim.props |= {"ro.kernel.qemu": "", "ro.boot.qemu": ""}
+    monkeypatch.setattr(type(sim.display), "xml", lambda *_: '<hierarchy><node password="true"/></hierarchy>')
+    with playing(**options) as player:
+        player.do("start", goal="Log in with hunter2")
+        player.do("act", action={"action": "type", "text": "hunter2"})
+        player.do("act", action=DONE)
+        player.do("judge", success=True)
+        player.do("save")
+    assert "hunter2" not in (out / "episodes.jsonl").read_text() and out.stat().st_mode & 0o777 == 0o700
+
+
 def test_a_device_failure_is_shown_and_never_saved(playing, on_device, out):
     server, options = on_device
     with playing(**options) as player:

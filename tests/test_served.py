@@ -189,9 +189,10 @@ def test_a_local_model_trims_its_history_too():
 
 
 def test_a_prompt_that_still_overflows_is_scored(tmp_path):
-    with serving(lambda _: OVERFLOW) as server:
+    answers = ['terminate("success")']
+    with serving(lambda _: answers.pop() if answers else OVERFLOW) as server:
         summary = evaluate(server.url, tmp_path, episodes=3, options={"dialect": "tapwise"})
-    assert (summary["success"], summary["episodes"], summary["stop_reasons"]) == (0, 3, {"prompt_too_long": 3})
+    assert (summary["success"], summary["episodes"], summary["stop_reasons"]["prompt_too_long"]) == (0, 3, 2)
 
 
 def test_a_server_failure_is_not_scored_and_the_key_is_never_written(tmp_path, monkeypatch):

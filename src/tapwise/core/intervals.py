@@ -5,7 +5,7 @@ import math
 Z95 = 1.959964
 
 
-def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+def wilson_interval(successes: float, count: int) -> tuple[float, float]:
     """The 95% interval for a success rate."""
     z = Z95
     centre, spread = successes + z * z / 2, z * math.sqrt(successes * (count - successes) / count + z * z / 4)

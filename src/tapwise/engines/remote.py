@@ -56,7 +56,7 @@ class RemoteEngine:
         # A real engine has GPUs, though the driver's model may be on the CPU.
         on_gpus = settings.launch == "engine" and not settings.urls
         bf16 = vlm.bf16 or (on_gpus and vlm.settings.precision == "auto")
-        self._publisher = Publisher(vlm, root, bf16, attached=bool(settings.urls))
+        self._publisher = Publisher(vlm, root, bf16, attached=bool(settings.urls), sglang=settings.engine == "sglang")
         self._replicas: list[Replica] = []
         self._homes: dict[Hashable, Replica] = {}
         self._turns, self._urls, self._waited = itertools.count(), DataUrls(), False

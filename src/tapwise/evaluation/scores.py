@@ -66,9 +66,11 @@ def summarise(episodes: Sequence[Outcome]) -> dict[str, Any]:
     for episode in scored:
         outcomes[episode.template].append(episode.success)
     successes = sum(episode.success for episode in scored)
+    # Playing an instance again says little more about unseen ones, so it does not narrow the interval.
+    instances = len({(one.template, str(one.details.get("instance", f"#{i}"))) for i, one in enumerate(scored)})
     return {
         "success": successes / len(scored),
-        "interval": wilson_interval(successes, len(scored)),
+        "interval": wilson_interval(successes * instances / len(scored), instances),
         "mean_score": fmean(episode.score for episode in scored),
         "episodes": len(scored),
         "templates": len(outcomes),

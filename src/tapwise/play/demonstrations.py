@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tapwise.core import ConfigError, Episode
 from tapwise.core.files import appending, claimed, sync, write_json
+from tapwise.core.privacy import PHYSICAL, make_private
 from tapwise.core.records import FORMAT_VERSION, read_record
 from tapwise.data.lines import parse
 from tapwise.data.writing import append_episodes, store_screenshot
@@ -32,6 +33,8 @@ class Demonstrations:
                 if (self._folder / _MARKER).exists():
                     read_record(self._folder / _MARKER, ConfigError)
                 write_json(self._folder / _MARKER, {"format_version": FORMAT_VERSION})
+                if any(episode.details.get(PHYSICAL) for episode in episodes):
+                    make_private(self._folder)
                 self.count = self._mend()
                 for step in (step for episode in episodes for step in episode.steps):
                     sync(self._folder / store_screenshot(self._folder, step.observation.screenshot))

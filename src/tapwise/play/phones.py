@@ -1,12 +1,13 @@
 """What the page can play on: the simulator, or a device over adb."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from pydantic import Field
 
-from tapwise.core import ConfigError, Task
+from tapwise.core import ConfigError, Episode, Task
+from tapwise.core.privacy import PHYSICAL, Masker
 from tapwise.core.seeds import SEEDS
 from tapwise.core.settings import Settings, suggest
 from tapwise.envs import Env
@@ -57,6 +58,8 @@ class Phone(Protocol):
     def describe(self) -> dict[str, Any]:
         """What the page offers."""
 
+    def to_store(self, episode: Episode) -> Episode: ...
+
 
 class Simulator:
     """The page may name only a suite that is on offer, since a name can be code to import."""
@@ -86,6 +89,9 @@ class Simulator:
         }
         return {"suites": suites, "sizes": sorted({self._size, *SIZES}, reverse=True), "compact": COMPACT}
 
+    def to_store(self, episode: Episode) -> Episode:
+        return episode
+
 
 class Device(AdbEnv):
     """A phone or an emulator, which plays whatever goal is typed."""
@@ -110,6 +116,10 @@ class Device(AdbEnv):
 
     def describe(self) -> dict[str, Any]:
         return {"device": self.device.serial, "physical": self._physical}
+
+    def to_store(self, episode: Episode) -> Episode:
+        mark = {PHYSICAL: True} if self._physical else {}
+        return Masker(self.passwords).episode(replace(episode, details={**episode.details, **mark}))
 
     def templates(self) -> dict[str, int]:
         return {}

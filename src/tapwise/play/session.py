@@ -136,7 +136,8 @@ class Session:
             raise ConfigError(reason)
         facts = {"suite": attempt.game.choice.suite} if attempt.game.task else {"judged_by": PERSON}
         details = {**attempt.episode.details, **facts, "played_by": sorted({player for player, _ in attempt.moves})}
-        self._out.add(replace(attempt.episode, details=details))
+        episode = replace(attempt.episode, details=details)
+        self._out.add(self._phone.to_store(episode))
         attempt.saved = True
 
     def _state(self) -> dict[str, Any]:

@@ -3,9 +3,7 @@
 import asyncio
 import inspect
 import logging
-import re
 import time
-import unicodedata
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,7 +19,7 @@ from tapwise.core.privacy import takes_password
 from tapwise.core.settings import Settings
 from tapwise.envs.adb.apps import Apps, name_of
 from tapwise.envs.adb.device import Device
-from tapwise.envs.adb.keyboard import NoKeyboardError
+from tapwise.envs.adb.keyboard import NoKeyboardError, as_ascii
 from tapwise.envs.adb.lease import lease, lease_any, refuse_physical
 from tapwise.envs.adb.server import TIMEOUT, parse_address
 from tapwise.envs.base import BaseEnv
@@ -103,7 +101,7 @@ class AdbEnv(BaseEnv):
             # Losing the episode would take an agent's own slip out of the score.
             log.warning("%s. Only its ASCII characters are typed", error)
             self.text_dropped = True
-            self.device.keyboard.type(re.sub(r"[^ -~\n]", "", unicodedata.normalize("NFKD", text)))
+            self.device.keyboard.type(as_ascii(text))
 
     def fetch_tree(self) -> str:
         return self.device.tree()

@@ -3,6 +3,7 @@
 import base64
 import re
 import time
+import unicodedata
 from collections.abc import Callable
 
 from tapwise.core import EnvError
@@ -16,6 +17,11 @@ _CTRL, _A, _MOVE_END, _DEL = 113, 29, 123, 67
 
 class NoKeyboardError(EnvError):
     """Nothing was typed."""
+
+
+def as_ascii(text: str) -> str:
+    """What AndroidWorld's own typing keeps."""
+    return re.sub(r"[^ -~\n]", "", unicodedata.normalize("NFKD", text))
 
 
 class Keyboard:

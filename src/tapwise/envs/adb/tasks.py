@@ -1,6 +1,5 @@
 """Users' own tasks, on their own devices."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,6 @@ from tapwise.envs.adb.env import BOOT_TIMEOUT, QUIET, SETTLE, AdbEnv
 from tapwise.envs.adb.server import TIMEOUT
 from tapwise.envs.adb.task_file import read_tasks
 from tapwise.envs.base import DEFAULT_EPISODES
-
-log = logging.getLogger(__name__)
 
 
 class TaskFileEnv(AdbEnv):
@@ -67,16 +64,13 @@ class TaskFileEnv(AdbEnv):
         start = seeds[derive_seed(split, *key) % (len(seeds) // 2)]
         if count is None:
             return [Task(name, start + i) for name in names for i in range(min(sizes[name], DEFAULT_EPISODES))]
-        if split != "train" and count > (
-            distinct := sum(min(size, -(-count // len(names))) for size in sizes.values())
-        ):
-            log.warning("%d %s episodes repeat %d instances, so their interval is too narrow", count, split, distinct)
         return [Task(names[i % len(names)], start + i // len(names)) for i in range(count)]
 
     async def set_up(self, task: Task) -> str:
         self._spec = self._tasks[task.template]
         instances = next(self._spec.instances[split] for split in SEEDS if task.seed in SEEDS[split])
-        self._instance = instances[task.seed % len(instances)]
+        self._number = task.seed % len(instances)
+        self._instance = instances[self._number]
         await self.call(self._prepare)
         return self._instance.goal
 
@@ -107,4 +101,4 @@ class TaskFileEnv(AdbEnv):
         return float(result.stdout.decode(errors="replace").strip() == self._instance.expect)
 
     def details(self) -> dict[str, Any]:
-        return {"app": self._spec.app} if self._spec.app else {}
+        return {"instance": self._number} | ({"app": self._spec.app} if self._spec.app else {})

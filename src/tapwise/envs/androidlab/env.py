@@ -58,7 +58,7 @@ class _Options(Settings):
 
 class AndroidLabEnv(AdbEnv):
     ascii_goals = True
-    start_check = "none"  # its judges read the steps, so doing nothing cannot pass
+    start_check = "none"  # a benchmark's tasks count as its own runner counts them
 
     def __init__(self, checkout: str, address: str | None = None, **options: Any) -> None:
         inherited, own = split_options(options)

@@ -14,6 +14,7 @@ from pydantic import Field, HttpUrl
 from tapwise.core import Action, ConfigError, DeviceLostError, EnvError, Observation, Reply, Screenshot, Task
 from tapwise.core.actions import OPPOSITE, direction
 from tapwise.envs.adb.apps import find_package, name_of
+from tapwise.envs.adb.keyboard import as_ascii
 from tapwise.envs.androidworld.benchmark import Benchmark, Rules, no_other_instance
 from tapwise.envs.androidworld.catalogue import APPS, COMMIT, PACKAGES
 
@@ -118,7 +119,7 @@ class AndroidWorldHttpEnv(Benchmark):
             elif not (self._typed and action == _ENTER) and (body := _translate(action, self._observation)):
                 await self._request("POST", "/execute_action", body)
             if action.name != "answer":
-                self._typed = action.name == "type" and bool(action.text)
+                self._typed = action.name == "type" and bool(as_ascii(action.text or ""))
                 await self._observe()
         return self.count(reply, self._observation)
 
@@ -142,7 +143,10 @@ class AndroidWorldHttpEnv(Benchmark):
 
 
 def _translate(action: Action, observation: Observation) -> dict[str, Any] | None:
-    """The server's form of an action. What it cannot do is its failure, and not the agent's."""
+    """The server's form of an action. One outside AndroidWorld's own actions changes nothing, as no task needs it.
+
+    Losing the episode would take an agent's own slip out of the score.
+    """
     text = action.text or ""
     match action.name:
         case "click" | "long_press":
@@ -153,16 +157,17 @@ def _translate(action: Action, observation: Observation) -> dict[str, Any] | Non
             # Its `swipe` starts at the screen's edge, as system gestures do. Its `scroll` goes against the finger.
             way = OPPOSITE.get(direction(*action.points))
             return {"action_type": "scroll", "direction": way} if way else None
-        case "type" if re.fullmatch(r"[ -~\n]*", text) and "%s" not in text:
+        case "type" if text := as_ascii(text):
             return {"action_type": "input_text", "text": text}
-        case "system_button" if action.button in _BUTTONS:
-            return {"action_type": _BUTTONS[action.button]}
+        case "system_button" | "key":
+            button = _BUTTONS.get(action.button or text.strip().upper().removeprefix("KEYCODE_").title())
+            return {"action_type": button} if button else None
         case "open":  # it would put an unknown name in a shell line
             package = find_package(text, list(PACKAGES.values()), APPS)
             return {"action_type": "open_app", "app_name": name_of(package, PACKAGES)} if package else None
         case "answer":  # it puts the text between double quotes in a shell line
             return {"action_type": "answer", "text": re.sub(r'["$`\\\x00\ud800-\udfff]', "", text)}
-    raise EnvError(f"AndroidWorld's server cannot perform {action.to_json()!r:.200}; the androidworld environment can")
+    return None
 
 
 def _screenshot(body: bytes) -> Screenshot:
