@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from tapwise.core import ConfigError, Screenshot, Step
+from tapwise.core.privacy import make_private
 from tapwise.core.records import FORMAT_VERSION
 from tapwise.core.thinking import template_arguments
 from tapwise.core.types import Message
@@ -53,6 +54,8 @@ def convert_to_chat(
             if not (line.success or (include_failed and line.reward is not None)):
                 summary["failed"] += 1
                 continue
+            if line.physical:
+                make_private(folder)
             before, known = summary["steps"], line.row.get("episode_id")
             doubted = {problem.step: problem.message for problem in doubts(line, checker, use)}
             for number, step, history in _lessons(path, line):
