@@ -107,7 +107,7 @@ def fold(model: Any, folder: Path, base_digest: str) -> None:
                 layer.merge()
                 for name, weight in before.items():
                     getattr(base, name).data = rounded(getattr(base, name).data, weight.dtype)
-            adapted.unload()
+            adapted.merge_and_unload()
     except (ValueError, TypeError, RuntimeError, NotImplementedError) as error:
         raise CheckpointError(f"cannot fold {folder} into its base: {str(error).strip():.300}") from None
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()

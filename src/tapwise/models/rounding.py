@@ -11,7 +11,8 @@ _PERIOD = 262_139  # a prime, so that no two rows of a matrix draw alike
 
 @cache
 def _draws(device: torch.device) -> Tensor:
-    return torch.rand(_PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.float32).to(device)
+    generator = torch.Generator().manual_seed(_PERIOD)  # not a seed that weights were drawn with
+    return torch.rand(_PERIOD, generator=generator, dtype=torch.float32).to(device)
 
 
 def _neighbours(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

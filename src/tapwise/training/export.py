@@ -11,7 +11,6 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from tapwise.core import Screenshot, TapwiseError
 from tapwise.core.files import atomic
-from tapwise.core.settings import record_settings
 from tapwise.core.types import Prompt
 from tapwise.models.settings import ModelSettings
 from tapwise.models.vlm import Vlm
@@ -30,8 +29,7 @@ def export(context: Context) -> None:
     with atomic(context.out / "model") as folder:
         context.vlm.weights.export(folder)
         context.vlm.save_companions(folder)
-        limits = context.recipe.model.model_dump(include={"max_prompt_tokens", "max_reply_tokens"})
-        record_settings(folder, dialect=context.dialect.settings.model_dump(), model=limits)
+        context.record_model(folder)
         gap = check_export(context.vlm, folder, first_prompts(context)[0])
     log.info("the export's log-probabilities are on average %.2g from the trained model's", gap)
 
