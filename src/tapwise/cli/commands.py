@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from tapwise import __version__
-from tapwise.cli import androidlab, devices, doctor, init, judge, run, serve, sim, view
+from tapwise.cli import androidlab, devices, doctor, init, judge, plan, run, serve, sim, view
 from tapwise.cli.checkpoint import checkpoint
 from tapwise.cli.command import command
 from tapwise.cli.data import data
@@ -84,7 +84,7 @@ def quickstart(
 
 app.command("eval", help="Score a policy on unseen instances.")(player("test"))
 app.command()(sop)
-for module in (init, run, serve, judge, sim, view, doctor, devices, androidlab):
+for module in (init, run, serve, judge, sim, view, plan, doctor, devices, androidlab):
     app.add_typer(module.app)
 data.command("record", help="Record a policy on training instances, as an episode file to train on.")(
     player("train", "expert")

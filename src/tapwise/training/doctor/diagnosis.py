@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tapwise.core import ConfigError, plugins
+from tapwise.core.redaction import blank, secrets_in
 from tapwise.core.settings import assign
 from tapwise.envs import Env
 from tapwise.envs.adb.env import AdbEnv
@@ -48,11 +50,11 @@ def diagnose(
     default = None if adb_port is None else f"{LOOPBACK}:{adb_port}/"
     parse_address(default)
     factory = plugins.load("environment", plan.env.name, BUILT_IN)
-    over_adb = environment.is_live(plan) and isinstance(factory, type) and issubclass(factory, AdbEnv)
+    over_adb = plan.plays and isinstance(factory, type) and issubclass(factory, AdbEnv)
     env = _on_port(plan.env, adb_port) if adb_port and (over_adb or plan.env.emulators) else plan.env
-    emulators = env.emulators if environment.is_live(plan) else None
+    emulators = env.emulators if plan.plays else None
     pool, tasks = _open(plan, env) if recipe else (None, {})
-    over_adb = over_adb or bool(emulators) or (environment.is_live(plan) and _drives_adb(pool))
+    over_adb = over_adb or bool(emulators) or (plan.plays and _drives_adb(pool))
     survey = _survey(plan, env) if over_adb else Survey([default])
 
     libraries = check_libraries()
@@ -70,17 +72,17 @@ def diagnose(
     }
     findings = libraries | resources | served | adb | docker
     if not recipe:
-        return _report(findings, uses | ({} if plan.model.path == "pocket" else {plan.model.path: resources}))
+        return _report(plan, findings, uses | ({} if plan.model.path == "pocket" else {plan.model.path: resources}))
 
     devices = (docker | server if emulators else adb if over_adb else {}) | _http_servers(plan)
     needed = {"torch": libraries["torch"]} | resources | asked.check() | tasks | check_files(plan, pool) | devices
     if plan.model.device.startswith("cuda"):
         needed["CUDA"] = libraries["CUDA"]
-    if pool and environment.is_live(plan):
+    if pool and plan.plays:
         needed["self-test"] = _self_test(plan, pool, failed(devices), survey if over_adb else None)
     spare = [name for name in failed(findings) if name not in needed and name not in served]
     findings = softened(findings | needed, spare, "note", "not needed: ")
-    return _report(findings, uses | {f"the recipe {recipe}": needed}, runnable=not failed(needed))
+    return _report(plan, findings, uses | {f"the recipe {recipe}": needed}, runnable=not failed(needed))
 
 
 def _read(recipe: str | Path | None, overrides: Mapping[str, Any]) -> tuple[Recipe, PolicyOptions]:
@@ -149,7 +151,8 @@ def _open(recipe: Recipe, env: EnvSettings) -> tuple[Pool | None, Findings]:
     fix = "correct the recipe's [env] table"
     if (result := attempt(make, fix)).status == "fail":
         return None, {"environment": result}
-    pool = Pool(env, lambda _: made[0])  # an unknown template is a bad recipe on any machine, so it raises
+    judge: Any = object() if recipe.judge.models else None  # it is never asked
+    pool = Pool(env, lambda _: made[0], judge)  # an unknown template is a bad recipe on any machine, so it raises
     return pool, {"environment": attempt(lambda: environment.check_tasks(recipe, pool), fix)}
 
 
@@ -166,7 +169,7 @@ def _survey(recipe: Recipe, env: EnvSettings) -> Survey:
 
 
 def _http_servers(recipe: Recipe) -> Findings:
-    if recipe.env.name != "androidworld-http" or not environment.is_live(recipe):
+    if recipe.env.name != "androidworld-http" or not recipe.plays:
         return {}
     urls = [str(url) for url in _addresses(recipe.env) if url]
     findings = {_numbered("server", i, urls): environment.check_androidworld_server(url) for i, url in enumerate(urls)}
@@ -190,10 +193,16 @@ def _self_test(recipe: Recipe, pool: Pool, broken: list[str], survey: Survey | N
     return environment.self_test(env.model_copy(update=one), environment.records(recipe), survey is not None)
 
 
-def _report(findings: Findings, uses: dict[str, Findings], runnable: bool | None = None) -> dict[str, Any]:
+def _report(
+    recipe: Recipe, findings: Findings, uses: dict[str, Findings], runnable: bool | None = None
+) -> dict[str, Any]:
+    hidden = partial(blank, secrets=secrets_in(recipe.model_dump()))
     return {
         "format_version": 1,
-        "checks": [{"name": name, **result._asdict()} for name, result in findings.items()],
+        "checks": [
+            {"name": name, "status": status, "detail": hidden(detail), "fix": hidden(fix)}
+            for name, (status, detail, fix) in findings.items()
+        ],
         "can": [use for use, needs in uses.items() if not failed(needs)],
         "cannot": {use: failed(needs) for use, needs in uses.items() if failed(needs)},
         "runnable": runnable,

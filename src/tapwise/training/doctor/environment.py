@@ -7,7 +7,6 @@ from typing import Any
 import httpx
 
 from tapwise.core import ConfigError, EnvError, Episode, Reply, Task
-from tapwise.core.seeds import Split
 from tapwise.core.types import Turn
 from tapwise.envs.adb.env import AdbEnv
 from tapwise.envs.base import TreeNeed
@@ -18,13 +17,10 @@ from tapwise.policies.scripted import SCRIPTS
 from tapwise.rollout.pool import Pool
 from tapwise.training.doctor.findings import Result, attempt
 from tapwise.training.recipe import Recipe
+from tapwise.training.scoring import scored_tasks
 
 _IDLE_TASKS = 8
 EPISODE_SECONDS = 600.0
-
-
-def is_live(recipe: Recipe) -> bool:
-    return recipe.eval.live or records(recipe) or "rl" in recipe.stages
 
 
 def records(recipe: Recipe) -> bool:
@@ -33,17 +29,14 @@ def records(recipe: Recipe) -> bool:
 
 def check_tasks(recipe: Recipe, pool: Pool) -> Result:
     """It touches no device."""
-    if not is_live(recipe):
+    if not recipe.plays:
         return Result("note", "the recipe plays no live episodes")
     if records(recipe) and not hasattr(pool.envs[0], "expert"):
         raise ConfigError(f"{recipe.env.name} has no expert() to record; set data.demonstrations=0 and eval.sop=false")
-    counts: dict[Split, int] = {"train": len(pool.budgets)}
+    pool.draw("train", len(pool.budgets), recipe.seed)
     if recipe.eval.live or recipe.eval.sop:
-        counts |= {"test": recipe.eval.episodes, "validation": recipe.eval.validation_episodes}
-    for split, count in counts.items():
-        for task in pool.hooks.draw(list(pool.budgets), split, count, recipe.seed):
-            if pool.hooks.judged(task.template) and not recipe.judge.models:
-                raise ConfigError(f"{task.template} has no checker, so it needs a judge; set judge.models")
+        scored_tasks(recipe, pool, "test")
+        scored_tasks(recipe, pool, "validation")
     return Result("ok", f"{recipe.env.name}, with {len(pool.budgets)} templates")
 
 

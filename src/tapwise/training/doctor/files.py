@@ -30,7 +30,7 @@ def check_files(recipe: Recipe, pool: Pool | None) -> Findings:
 
 def _file(file: EpisodeFile) -> Result:
     root = Path(file.image_root).expanduser() if file.image_root else None
-    report = validate(Path(file.path).expanduser(), root, swipes=file.swipes)
+    report = validate(Path(file.path).expanduser(), root, swipes=file.swipes, coordinates=file.coordinates)
     detail = f"{file.path}: {report.episodes} episodes, {report.steps} steps"
     if not report.kinds:
         return Result("ok", detail)
@@ -38,11 +38,10 @@ def _file(file: EpisodeFile) -> Result:
     detail += f", {report.errors} errors, {report.warnings} warnings, such as "
     detail += f"line {first.line}: {first.reason}" if first.line else first.reason
     fix = f"`tapwise data validate --jsonl {file.path}{f' --image-root {root}' if root else ''}` lists them"
-    if report.errors:
-        try:  # training puts up with some errors, and with all under skip_unreadable
-            read_examples(file) if isinstance(file, DataFile) else read_scorable(file)
-        except DataError:
-            return Result("fail", detail, f"{fix}. Mend them, or set the file's image_root or skip_unreadable")
+    try:  # training puts up with some errors, and refuses some of what is only a warning
+        read_examples(file) if isinstance(file, DataFile) else read_scorable(file)
+    except DataError as error:
+        return Result("fail", detail, f"{error}\n{fix}")
     return Result("warn", detail, fix)
 
 

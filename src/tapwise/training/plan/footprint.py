@@ -1,0 +1,203 @@
+"""The bytes that one model takes, counted on its skeleton. docs/one-gpu.md explains the parts.
+
+Activations are those of the uncompiled code, to which every quick path may fall back.
+"""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import nn
+
+from tapwise.core import ConfigError
+from tapwise.models import adapters, shared
+from tapwise.models.delta import CHUNK
+from tapwise.models.settings import ModelSettings
+from tapwise.models.slots import PASS_TOKENS
+from tapwise.models.tower import _BATCH_BYTES as BATCH_BYTES
+from tapwise.models.vlm import _LEAN_PARAMETERS as LEAN_PARAMETERS
+
+FP32 = 4
+_NF4 = 0.516  # bytes a weight, with its scales
+_LEAST_TEXT = 64  # tokens that come with each screenshot
+
+Parts = dict[str, float]  # bytes, by what they hold
+
+
+def _count(*modules: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in nn.ModuleList(modules).parameters())
+
+
+def _linears(module: nn.Module) -> list[nn.Linear]:
+    return [one for one in module.modules() if isinstance(one, nn.Linear)]
+
+
+class Footprint:
+    def __init__(self, model: Any, settings: ModelSettings, cpu: bool, trains: bool = True) -> None:
+        self.model, self.settings, self._cpu = model, settings, cpu
+        self._text, self._vision = model.config.get_text_config(), model.config.vision_config
+        self._layers = list(model.get_decoder().layers)
+        bf16 = settings.precision == "bf16" or (settings.precision == "auto" and not cpu)
+        self._number = 2 if bf16 else FP32
+        on_disk = (model.config.dtype or self._text.dtype or torch.float32).itemsize
+        self._stored = max(self._number, on_disk)
+        self._fast = settings.fast_path and not shared.obstacle(model.config)
+        self._full = trains and not settings.lora_rank
+        self._stream = FP32 if self._full else self._stored  # the residual stream has the embedding's dtype
+
+        self.total, decoder = _count(model), _count(model.get_decoder(), model.lm_head)
+        self.tower_bytes, self.export_bytes = self._stored * (self.total - decoder), on_disk * self.total
+        self.trained = (self.total if settings.train_vision else decoder) if self._full else 0
+        self.frozen, self._adapted = self.total - self.trained, set[nn.Module]()
+        if trains and settings.lora_rank:
+            part = model.model if settings.train_vision else model.get_decoder()
+            targets = [*map(model.get_submodule, adapters.choose_targets(model, part, settings.lora_targets))]
+            self.trained = settings.lora_rank * sum(one.in_features + one.out_features for one in targets)
+            self._adapted = set(targets)
+        if settings.quantize == "4bit" and (self._full or self._mlp()[1]):
+            raise ConfigError('model.quantize = "4bit" needs model.lora_rank, and a model without experts')
+        self.lean = cpu and self.total >= LEAN_PARAMETERS and not shared.obstacle(model.config)
+        self.checkpoints = settings.checkpoints_activations(self.total)
+
+    def weights(self) -> float:
+        small = sum(one.weight.numel() for layer in self._layers for one in _linears(layer))
+        saved = small * (self._stored - _NF4) if self.settings.quantize == "4bit" else 0
+        return FP32 * self.trained + self._stored * self.frozen - saved
+
+    def checkpoint(self, reference: bool) -> int:
+        """On disk."""
+        return FP32 * (3 + reference) * self.trained + self._full * self.export_bytes * self.frozen // self.total
+
+    def _casts(self) -> float:
+        """Autocast keeps its copy of a trained weight until the pass ends."""
+        return 2 * self.trained * (self._number == 2)
+
+    def _heads(self) -> tuple[int, int]:
+        """The width of a token's queries, and of its keys."""
+        text, heads = self._text, self._text.num_attention_heads
+        width = getattr(text, "head_dim", None) or text.hidden_size // heads
+        return heads * width, (getattr(text, "num_key_value_heads", None) or heads) * width
+
+    def _mlp(self) -> tuple[int, int]:
+        """A token's inner width, over the experts that it goes to, and the width of the copies that go there."""
+        text = self._text
+        if not (chosen := getattr(text, "num_experts_per_tok", 0)):
+            return text.intermediate_size, 0
+        inner = chosen * getattr(text, "moe_intermediate_size", 0) or chosen * text.intermediate_size
+        return inner + getattr(text, "shared_expert_intermediate_size", 0), chosen * text.hidden_size
+
+    def _layer(self, layer: Any, padding: float) -> tuple[float, float]:
+        """Bytes for a token: what the layer keeps for its gradient, and the most that it holds without one."""
+        number, hidden, (query, key), (inner, routed) = self._number, self._text.hidden_size, self._heads(), self._mlp()
+        if net := getattr(layer, "linear_attn", None):  # the chunked rule's vectors, chunk products and states
+            keys, products, state = net.num_v_heads * net.head_k_dim, net.num_v_heads * CHUNK, _state(net) / CHUNK
+            rule = FP32 * (8 * keys + 3 * net.value_dim + 6 * products + state)
+            convolution = (FP32 + self._full * net.conv_kernel_size * number) * net.conv_dim
+            kept, passing = rule + convolution + (4 * FP32 + number) * net.value_dim, rule + 4 * number * net.conv_dim
+        else:
+            normed = (query + key) * hasattr(layer.self_attn, "q_norm")
+            gated = 2 * number * query * hasattr(self._text, "linear_num_key_heads")
+            kept = FP32 * (1 + self._full) * normed + number * (padding * 2 * (query + key) + query) + gated
+            passing = 3 * FP32 * (query + key)
+        norms = sum("Norm" in type(one).__name__ for one in layer.children()) * FP32 * (1 + self._full) * hidden
+        inputs = number * hidden * (5 if self._stream > number else 2)  # each product casts its own
+        kept += norms + inputs + number * (4 * inner + 3 * routed)
+        return kept, max(passing, number * (4 * inner + 3 * routed)) + 4 * self._stream * hidden
+
+    def _patches(self, tokens: int, images: int, pixels: int) -> tuple[float, float, float]:
+        """The tower's patches in so many tokens and images, those of them in one call, and the bytes of one."""
+        config, vision = self.model.config, self._vision
+        merge = getattr(config, "scale_factor", None) or getattr(vision, "spatial_merge_size", 1)
+        each = self.settings.max_prompt_tokens * merge**2
+        if self.settings.tile_pixels or hasattr(vision, "spatial_merge_size"):  # other towers choose their own size
+            each = min(each, (self.settings.tile_pixels or pixels**0.5) ** 2 / vision.patch_size**2)
+        size = FP32 * 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
+        count = min(tokens * merge**2, images * each)
+        return count, min(count, max(each, BATCH_BYTES / size)) if self._fast else count, size
+
+    def _tower(self, tokens: int, images: int, pixels: int, learns: bool = False) -> float:
+        (count, at_once, size), vision, number = self._patches(tokens, images, pixels), self._vision, self._number
+        hidden = vision.hidden_size
+        inner = getattr(vision, "intermediate_size", 4 * hidden)
+        layer = max(number * 3 * inner, 8 * FP32 * hidden) + 8 * number * hidden
+        if not learns:
+            return at_once * (size + layer)
+        depth, layer = getattr(vision, "depth", 0) or vision.num_hidden_layers, layer + number * 3 * inner
+        return count * (size + (depth * FP32 * hidden + layer if self.checkpoints else depth * layer))
+
+    def _features(self) -> float:
+        """Of an image token: as the tower gives them, joined, and gathered."""
+        levels = 1 + len(getattr(self._vision, "deepstack_visual_indexes", None) or ())
+        return 2 * self._number * levels * self._text.hidden_size
+
+    def sampling(self, rows: int, pixels: int, images: int) -> Parts:
+        """For `rows` replies at once, to prompts of `images` screenshots of `pixels`, each a longest one."""
+        settings, number = self.settings, self._number
+        length = settings.max_prompt_tokens + settings.max_reply_tokens
+        tokens = max(length, min(settings.sample_batch, rows * length))
+        nets = [layer.linear_attn for layer in self._layers if hasattr(layer, "linear_attn")]
+        rows = min(rows, max(1, tokens // settings.max_reply_tokens))
+        if nets and self._fast:
+            rows = min(rows, max(8, settings.sample_batch // shared.ROW_TOKENS))
+        cache = tokens * (len(self._layers) - len(nets)) * 2 * self._heads()[1] * number
+        cache += 3 * rows * FP32 * sum(map(_state, nets))  # before the first image, after the last, and at the end
+        at_once = min(tokens, max(PASS_TOKENS, settings.max_prompt_tokens)) if self._fast else tokens
+        work = {
+            "tower": self._tower(at_once, rows * images, pixels),
+            "prefill": at_once * (max(self._layer(layer, 1)[1] for layer in self._layers) + self._features()),
+            "logits": rows * self.model.lm_head.out_features * (number + 5 * FP32),
+        }
+        return {"sampler's cache": cache, "bf16 copies": self._casts()} | _largest(work)
+
+    def update(self, pixels: int, sharded: bool) -> Parts:
+        """For the largest micro-batch, without the gradients."""
+        settings, number, hidden = self.settings, self._number, self._text.hidden_size
+        tokens = max(settings.micro_batch, settings.max_prompt_tokens + settings.max_reply_tokens)
+        flex = self._fast and settings.flex_attention and not self._cpu
+        padding = (1 << (tokens - 1).bit_length()) / tokens if flex else 1
+        layers = [self._layer(layer, padding)[0] for layer in self._layers]
+        kept, again = sum(layers), 0.0
+        if self.checkpoints:
+            kept, again = len(layers) * (number if sharded else self._stream) * hidden, max(layers)
+        elif self.lean and self._fast and not sharded:
+            kept, again = sum(map(self._products, self._layers)), max(layers)
+        logits = tokens * self.model.lm_head.out_features
+        if self._fast:
+            logits = min(logits, shared.HEAD_LOGITS)
+        else:
+            logits = logits * settings.max_reply_tokens // (settings.max_prompt_tokens + settings.max_reply_tokens)
+        head = self._full * (FP32 + number) * self.model.lm_head.weight.numel()  # its gradient, before it is added
+        work = {
+            "one layer": tokens * (again + 2 * number * self._mlp()[0] + 2 * self._stream * hidden),
+            "logits": 3 * FP32 * (logits + tokens * hidden) + head + self._casts() * (not sharded),
+        }
+        parts = {"activations": tokens * kept} | _largest(work)
+        tower = {"tower": self._tower(tokens, tokens // _LEAST_TEXT, pixels, settings.train_vision)}
+        parts = parts | tower if settings.train_vision else max(parts, tower, key=total)
+        return parts | ({"gathered layers": self._gathered()} if sharded else {})
+
+    def _gathered(self) -> float:
+        """FSDP2 holds its root and two layers whole, with their gradients in two dtypes."""
+        outside = (
+            self.total - _count(*self._layers) - self.tower_bytes / self._stored * (not self.settings.train_vision)
+        )
+        count = outside + 2 * max(map(_count, self._layers))
+        return count * (self._number + self._full * (self._number + FP32))
+
+    def _products(self, layer: Any) -> float:
+        """What a lean layer keeps of a token. An adapter's product is as wide as its layer's."""
+        outputs = sum(one.out_features * (1 + (one in self._adapted)) for one in _linears(layer))
+        return self._number * (outputs + self._heads()[0]) + self._stream * self._text.hidden_size
+
+
+def _state(net: Any) -> int:
+    return prod((net.num_v_heads, net.head_k_dim, net.head_v_dim))
+
+
+def _largest(parts: Parts) -> Parts:
+    """Of things that are never in memory together."""
+    return dict([max(parts.items(), key=lambda item: item[1])])
+
+
+def total(parts: Parts) -> float:
+    return sum(parts.values())
