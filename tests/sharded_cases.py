@@ -163,7 +163,7 @@ def run(case, models, device, folder):
 
 
 if __name__ == "__main__":
-    shared._HEAD_LOGITS = 2000  # a few rows
+    shared.HEAD_LOGITS = 2000  # a few rows
     sys.dont_write_bytecode = True  # Python would keep bytecode that the full disk had cut short
     if is_follower():
         follow()

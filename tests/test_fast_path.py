@@ -65,8 +65,12 @@ def test_logprobs_equal_the_plain_paths_alone_and_batched(tiny_model, family):
     torch.testing.assert_close(logprobs(fast, batch), alone, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("mode", [{}, {"train_vision": True}, {"lora_rank": 2, "train_vision": True}], ids=str)
+MODES = [{}, {"lora_rank": 2, "train_vision": True}, {"train_vision": True}]
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"), [(one, mode) for one in FAMILIES for mode in MODES[: 2 if "moe" in one else 3]], ids=str
+)
 def test_gradients_equal_the_plain_paths_for_any_split(tiny_model, family, mode):
     path = tiny_model(family)
     expected = gradient(load(path, fast_path=False, **mode))

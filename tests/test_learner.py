@@ -18,7 +18,7 @@ from tapwise.learner.learner import Learner, Objective
 from tapwise.learner.memory import rehearse
 from tapwise.learner.settings import LearnerSettings
 from tapwise.learner.team import make_team
-from tapwise.models import images, shared
+from tapwise.models import images, shared, tower
 
 
 def weights(vlm):
@@ -113,14 +113,14 @@ def test_a_damaged_model_folder_is_named(tiny_model, tmp_path, pattern, damage):
 def test_the_head_holds_a_bounded_number_of_logits_with_the_same_gradient(tiny_model, monkeypatch):
     expected = gradient(load(tiny_model("qwen3_vl"), fast_path=False))
     vlm, rows = load(tiny_model("qwen3_vl")), []
-    monkeypatch.setattr(shared, "_HEAD_LOGITS", 7 * vlm.model.lm_head.out_features)
+    monkeypatch.setattr(shared, "HEAD_LOGITS", 7 * vlm.model.lm_head.out_features)
     vlm.model.lm_head.register_forward_hook(lambda m, i, o: rows.append(len(o)))
     assert_same_gradient(gradient(vlm), expected)
     assert max(rows) == 7
 
 
 def test_memory_is_flat_over_updates_on_ever_new_screens(tiny_model, monkeypatch):
-    monkeypatch.setattr(shared, "_FEATURE_BYTES", 10_000)
+    monkeypatch.setattr(tower, "FEATURE_BYTES", 10_000)
     monkeypatch.setattr(images, "_CACHE_BYTES", 200_000)
     vlm = load(tiny_model("qwen3_vl"))
     learner, held = Learner(vlm, Objective(kl=0.1)), []

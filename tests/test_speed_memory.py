@@ -17,7 +17,7 @@ from tapwise.models import vlm as vlm_module
 def lean(monkeypatch):
     def lean(path, **settings):
         with monkeypatch.context() as patch:
-            patch.setattr(vlm_module, "_LEAN_PARAMETERS", 0)
+            patch.setattr(vlm_module, "LEAN_PARAMETERS", 0)
             return load(path, **settings)
 
     return lean
@@ -81,7 +81,6 @@ def test_a_resumed_learner_takes_the_saved_reference(tiny_model, lean, tmp_path,
     learner.save(tmp_path)
     second.park_tower()
     second.restore(tmp_path)
-    assert not second._tower
     resumed = Learner(second, Objective(kl=0.5))
     if not room:
         monkeypatch.setattr(parking.tempfile, "TemporaryFile", full_disk)

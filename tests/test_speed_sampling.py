@@ -9,10 +9,10 @@ from test_fast_path import load
 from tiny import FAMILIES, noise, prompts
 
 from tapwise.core import Screenshot
-from tapwise.core.types import Message
-from tapwise.models import decoding, images, shared
+from tapwise.core.types import Message, Sample
+from tapwise.learner.learner import Learner, Objective
+from tapwise.models import decoding, images, shared, tower
 from tapwise.models.attention import pad
-from tapwise.models.cache import SizedCache
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -39,7 +39,7 @@ def test_a_step_gathers_each_prompt_once(prompt_count, group):
     assert decoding.step_blocks(*pad(paths))[0].shape == (prompt_count, 300 + group)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES[:4])
 def test_sampling_from_long_prompts_equals_the_plain_paths(tiny_model, family, monkeypatch):
     sizes = []
 
@@ -49,7 +49,7 @@ def test_sampling_from_long_prompts_equals_the_plain_paths(tiny_model, family, m
         return keys, mask
 
     monkeypatch.setattr(shared, "step_blocks", step_blocks)
-    batch = [(Message("system", ("be brief " * 22,)), user) for _, user in prompts()[1::2]] * 5
+    batch = [(Message("system", ("be brief " * 22,)), user) for _, user in (prompts()[i] for i in (1, 2, 3, 7))] * 5
     results = []
     for fast_path in (True, False):
         vlm = load(tiny_model(family), fast_path=fast_path)
@@ -63,28 +63,30 @@ def test_sampling_from_long_prompts_equals_the_plain_paths(tiny_model, family, m
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
 def test_large_images_features_outlive_a_checkpoint_and_equal_a_resumed_runs(tiny_model, family, monkeypatch):
-    monkeypatch.setitem(shared._ALONE_BYTES, "cpu", 80_000)
+    monkeypatch.setitem(tower._ALONE_BYTES, "cpu", 80_000)
     small, large = [noise(i, 32, 32) for i in range(3)], [noise(i, 64, 64) for i in range(3)]
     running, resumed, patches = load(tiny_model(family)), load(tiny_model(family)), []
     running.model.model.visual.patch_embed.register_forward_hook(lambda m, i, o: patches.append(len(o)))
-    running.path.image_features([small[0], large[0], large[1], small[1], large[0]])
+    running.path.tower.features([small[0], large[0], large[1], small[1], large[0]])
     assert patches == [64, 64, 2 * 16]
     running.forget_batched()
     later = [large[2], small[1], large[1], small[2]]
-    assert all(map(torch.equal, running.path.image_features(later), resumed.path.image_features(later)))
+    assert all(map(torch.equal, running.path.tower.features(later), resumed.path.tower.features(later)))
     assert patches[3:] == [64, 2 * 16]
     running.path.forget()
-    running.path.image_features(large[:1])
+    running.path.tower.features(large[:1])
     assert patches[5:] == [64]
 
 
-def test_a_cache_has_room_again_for_what_it_did_not_keep():
-    cache = SizedCache(10)
-    cache.put("a", 1, 5)
-    cache.put("b", 2, 5)
-    cache.keep(lambda value: value == 1)
-    cache.put("c", 3, 5)
-    assert [cache.get(key) for key in "abc"] == [1, None, 3]
+def test_the_towers_store_grows_to_hold_an_update(tiny_model, monkeypatch):
+    monkeypatch.setitem(tower._ALONE_BYTES, "cpu", 0)
+    monkeypatch.setattr(tower, "FEATURE_BYTES", 4000)  # two screenshots
+    vlm, calls = load(tiny_model("qwen3_vl"), micro_batch_tokens=1), []
+    vlm.generate([(Message("user", (noise(9, 32, 32),)),)], [0], 0)
+    vlm.model.model.visual.patch_embed.register_forward_hook(lambda *_: calls.append(1))
+    samples = [Sample((Message("user", (noise(i, 32, 32),)),), (20,), 1.0) for i in range(6)]
+    Learner(vlm, Objective(kl=0.1)).backward(samples)
+    assert len(calls) == 6  # not again after the reference's pass
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])

@@ -9,9 +9,8 @@ import torch
 from test_fast_path import assert_same_gradient, gradient, load, logprobs, samples
 from torch.nn import functional
 from torch.nn.attention.flex_attention import flex_attention
-from transformers import AttentionInterface
 
-from tapwise.models import attention, flex, tree
+from tapwise.models import attention, flex, runs, tree
 from tapwise.models.encoder import Encoded
 
 CPU = torch.device("cpu")
@@ -26,6 +25,10 @@ def random_rows(seed):
         shared, own = (rng.choice([1, 127, 128, 129, 256, 384, rng.randint(1, 400)]) for _ in range(2))
         rows.append(rng.choice(rows)[:shared] + [row] * own)
     return [EMPTY.extended(row) for row in rows[1:]]
+
+
+def sparse(packed, device=CPU):
+    return flex.SparseBlocks.of(packed.ends, device, runs.Runs(packed, device), flex.switch(True))
 
 
 def dense_mask(packed):
@@ -69,7 +72,7 @@ def heads(count, device=CPU):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_block_mask_is_the_dense_one_and_lists_no_needless_block(seed):
     packed = tree.Tree.of(random_rows(seed))
-    table, count = flex.SparseBlocks.of(packed.ends, CPU).table, len(packed.keys)
+    table, count = sparse(packed).table, len(packed.keys)
     expected = torch.eye(table.seq_lengths[0], dtype=torch.bool)
     expected[:count, :count] = dense_mask(packed)
     assert torch.equal(visited(table), expected)
@@ -86,14 +89,14 @@ def test_bands_give_the_dense_output_and_gradient_from_fewer_keys(seed):
     packed = tree.Tree.of([*random_rows(seed), EMPTY.extended([0] * 300)])
     banded, inputs = attention.Blocks.of(packed, CPU), [one.requires_grad_() for one in heads(len(packed.keys))]
     assert 0 < sum(band.keys.numel() for band in banded.bands) < banded.keys.numel()
-    actual = AttentionInterface()[attention.NAME](None, *inputs, None, blocks=banded, scaling=0.3)[0]
+    actual = banded.attend(0, *inputs, 0.3)
     assert_same_attention(actual, inputs, packed, 1e-4)
 
 
 def test_the_blocks_to_visit_grow_linearly_with_the_replies():
     def count(replies):
         packed = tree.Tree.of([EMPTY.extended([0] * 3584 + [reply] * 256) for reply in range(1, replies + 1)])
-        table = flex.SparseBlocks.of(packed.ends, CPU).table
+        table = sparse(packed).table
         return int((table.kv_num_blocks + table.full_kv_num_blocks)[0, 0, : len(packed.keys) // flex.BLOCK].sum())
 
     assert count(80) - count(8) == 72 * (count(9) - count(8))
@@ -107,7 +110,7 @@ def test_flex_attention_gives_the_dense_output_and_is_traced_once_for_many_lengt
     for length in (2, 300, 1000):
         packed = tree.Tree.of([EMPTY.extended([0] * length + [reply] * 8) for reply in (1, 2, 3)])
         inputs = heads(len(packed.keys))
-        output = flex.SparseBlocks.of(packed.ends, CPU).attend(*inputs, 0.3)
+        output = sparse(packed).sparse(*inputs, 0.3)
         torch.testing.assert_close(output.transpose(1, 2), dense_attention(*inputs, dense_mask(packed), 0.3))
     assert len(graphs) == 1
 
@@ -128,8 +131,16 @@ def test_the_block_mask_gives_the_plain_paths_gradient_and_can_be_switched_off(t
     load(path).generate(tiny.prompts()[:1], [0], 1.0)
     assert not calls
     actual = gradient(load(path, activation_checkpointing=True))
-    assert calls == [True] * 9  # three layers: for the reference, the loss and the gradient
+    assert calls == [True] * 11  # two checks; three layers for the reference, the loss and the gradient
     assert_same_gradient(actual, gradient(load(path, fast_path=False)))
+
+
+def test_a_kernel_that_fails_is_given_up_with_one_warning(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(flex, "usable", lambda *_: True)
+    monkeypatch.setattr(flex, "_kernel", lambda: 1 / 0)
+    path = tiny_model("qwen2_5_vl")
+    assert_same_gradient(gradient(load(path, activation_checkpointing=True)), gradient(load(path, fast_path=False)))
+    assert caplog.text.count("going on without FlexAttention") == 1
 
 
 @needs_cuda
@@ -137,7 +148,7 @@ def test_the_block_mask_gives_the_plain_paths_gradient_and_can_be_switched_off(t
 def test_the_cuda_kernel_gives_the_dense_output_and_gradient(seed):
     packed, cuda = tree.Tree.of(random_rows(seed)), torch.device("cuda")
     inputs = [one.requires_grad_() for one in heads(len(packed.keys), cuda)]
-    assert_same_attention(flex.SparseBlocks.of(packed.ends, cuda).attend(*inputs, 0.3), inputs, packed, 1e-3)
+    assert_same_attention(sparse(packed, cuda).sparse(*inputs, 0.3), inputs, packed, 1e-3)
 
 
 @needs_cuda

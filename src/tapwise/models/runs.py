@@ -18,7 +18,9 @@ from tapwise.models.tree import Tree
 def attend_last(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """Causal attention for a sequence's last tokens, from [1, heads, tokens, width]. On a GPU no mask is built."""
     count, length = query.shape[2], key.shape[2]
-    if query.device.type == "cuda" or count == length:
+    if count == length:
+        return functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    if query.is_cuda:
         mask = causal_lower_right(count, length)
     else:
         mask = query.new_full((count, length), -torch.inf).triu_(length - count + 1)

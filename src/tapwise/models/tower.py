@@ -17,7 +17,7 @@ from tapwise.models.fusing import fused
 from tapwise.models.images import ImageReader
 
 FEATURE_BYTES = 512 << 20
-_BATCH_BYTES = 32 << 20  # of pixels in one call
+BATCH_BYTES = 32 << 20  # of pixels in one call
 # From so many bytes of pixels, on the CPU and on a GPU, an image keeps the tower busy alone.
 _ALONE_BYTES = {"cpu": 768 << 10, "cuda": 8 << 20}
 
@@ -87,7 +87,7 @@ class Tower:
         """[tokens, levels, width] for each image. Levels after the first are Qwen3-VL's deep-stack features."""
         device, found = self._model.device, dict[Screenshot, Tensor]()
         batches: list[list[Screenshot]] = []
-        used = _BATCH_BYTES
+        used = BATCH_BYTES
 
         def run(batch: list[Screenshot], store: SizedCache[Tensor]) -> None:
             for image, features in zip(batch, self._run(batch), strict=True):
@@ -104,7 +104,7 @@ class Tower:
             if size >= _ALONE_BYTES[device.type]:
                 run([image], self.alone)
                 continue
-            if used >= _BATCH_BYTES:
+            if used >= BATCH_BYTES:
                 batches, used = [*batches, []], 0
             batches[-1].append(image)
             used += size

@@ -25,7 +25,7 @@ from tapwise.models.weights import ModelWeights
 
 log = logging.getLogger(__name__)
 
-_LEAN_PARAMETERS = 50_000_000  # a smaller model would gain little memory, and feel the extra calls
+LEAN_PARAMETERS = 50_000_000  # a smaller model would gain little memory, and feel the extra calls
 
 
 def _device(name: str) -> torch.device:
@@ -60,8 +60,9 @@ class Vlm:
         self.encoder = Encoder(self.folder, self.model, settings.tile_pixels)
         self.version = self.restores = 0  # updates applied, and times that saved weights were taken back
         self._sampled = 0, 0  # the two counts that the sampler's cache belongs to
+        self._sample_batch = settings.sample_batch
         self._tower: Parked | None = None
-        large = self.model.num_parameters() >= _LEAN_PARAMETERS
+        large = self.model.num_parameters() >= LEAN_PARAMETERS
         self.lean = large and placed and self.device.type == "cpu" and not obstacle(self.model.config)
         if trains and settings.checkpoints_activations(self.model.num_parameters()):
             self._checkpoint_activations()
@@ -118,13 +119,24 @@ class Vlm:
         with self.autocast():
             return self.path(sequences, targets, temperature)
 
-    @torch.no_grad()
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[int], temperature: float) -> list[Generation | None]:
         """A reply for each prompt, or None where the prompt is longer than `max_prompt_tokens`."""
-        settings = self.settings
         if self._sampled != (self.version, self.restores):
             self._sampled = self.version, self.restores
             self.path.forget_prompts()
+        while True:
+            try:
+                return self._generate(prompts, seeds, temperature)
+            except torch.OutOfMemoryError:
+                if self._sample_batch <= self.settings.max_reply_tokens:
+                    raise ConfigError("the GPU has no room to sample one reply; see `tapwise plan`") from None
+            self.path.forget_prompts()
+            self._sample_batch //= 2
+            log.warning("sampling ran out of memory, and goes on with batches of %d tokens", self._sample_batch)
+
+    @torch.no_grad()
+    def _generate(self, prompts: Sequence[Prompt], seeds: Sequence[int], temperature: float) -> list[Generation | None]:
+        settings = self.settings
         encoded = {prompt: self.encoder.encode(prompt) for prompt in dict.fromkeys(prompts)}
         kept = [
             (i, one) for i, prompt in enumerate(prompts) if len(one := encoded[prompt]) <= settings.max_prompt_tokens
@@ -132,7 +144,7 @@ class Vlm:
         results: list[Generation | None] = [None] * len(prompts)
         swaps = self.lean and settings.fast_path and not self.bf16 and torch.backends.mkl.is_available()
         thin = (self.model.get_decoder(), self.model.lm_head) if swaps else ()
-        for batch in self.path.sample_batches([one for _, one in kept], settings.sample_batch):
+        for batch in self.path.sample_batches([one for _, one in kept], self._sample_batch):
             rows = [kept[j][0] for j in batch]
             sampler = Sampler([seeds[i] for i in rows], temperature, settings.max_reply_tokens, self.encoder.stop_ids)
             with self.autocast(), weights_first(*thin):

@@ -69,6 +69,7 @@ class ReasonStage:
     def _bootstrap(self) -> Iterator[tuple[int, tuple[int, ...]]]:
         """Every matching reply of the teacher, rewritten in the student's dialect."""
         context, dropped = self._context, 0
+        context.vlm.path.forget_prompts()  # a local teacher needs the room
         teacher = load_policy(
             self.settings.teacher, self.settings.temperature, context.recipe.model.device, context.recipe.teacher
         )
