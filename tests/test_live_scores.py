@@ -8,13 +8,14 @@ from chat_server import serving
 from PIL import Image
 
 from tapwise.cli.tables import show
-from tapwise.core import Action, ConfigError, DataError, EnvError, Observation, Reply, Screenshot, Task
+from tapwise.core import Action, ConfigError, DataError, EnvError, Episode, Observation, Reply, Screenshot, Task
 from tapwise.core.seeds import draw_tasks
 from tapwise.core.types import reaches
 from tapwise.data import read_episodes
 from tapwise.envs.androidworld.catalogue import TEMPLATES
 from tapwise.envs.settings import EnvSettings
 from tapwise.evaluation import evaluate
+from tapwise.evaluation.folder import Results
 from tapwise.evaluation.judge import export_traces, judge_run
 from tapwise.evaluation.live import play
 from tapwise.policies import load_policy
@@ -54,6 +55,17 @@ class Graded:
 
     def expert(self):
         return Reply(Action("click", (1, 1)))
+
+
+class Keyed(Graded):
+    def __init__(self, api_key):
+        super().__init__()
+        self.key = api_key
+
+    async def score(self):
+        if self.name == "0.5":
+            raise EnvError(f"refused {self.key}")
+        return await super().score()
 
 
 def graded(**options):
@@ -179,6 +191,13 @@ def test_a_task_file_is_checked_before_the_first_step_and_repeats_narrow_no_inte
     assert (repeated["episodes"], repeated["interval"]) == (3, summary["interval"])
 
 
+def test_a_key_in_the_settings_reaches_no_file_and_may_change(tmp_path):
+    for key in ("first-key", "second-key"):
+        evaluate("expert", tmp_path, {"name": f"{__name__}:Keyed", "options": {"api_key": key}, "retries": 0}, 4)
+        assert "refused REDACTED" in rows(tmp_path)[0]["error"]
+        assert not any(key in path.read_text() for path in tmp_path.glob("*.json*"))
+
+
 def test_no_prompt_that_fits_is_an_error_and_a_rerun_asks_again(tmp_path):
     answers, done = [OVERFLOW] * 3, '<answer>finish(message="")</answer>'
     with serving(lambda _: answers.pop() if answers else done) as server:
@@ -216,6 +235,19 @@ def test_a_verdict_needs_most_of_the_panel_and_a_rerun_asks_the_missing(tmp_path
         Image.new("RGB", (128, 256)).save(run / rows(run)[0]["steps"][0]["screenshot"])
         with pytest.raises(ConfigError, match="verdicts on other screenshots"):
             judge_run(run, out, panel)
+
+
+def test_settings_that_a_release_added_or_that_move_no_score_do_not_block_a_rerun(tmp_path):
+    def begin(tokens, *judges):
+        folder = Results(tmp_path, dict)
+        folder.begin({"policy": {"model": {"sample_batch_tokens": tokens}}, "judge": {"models": judges}})
+        return folder
+
+    begin(16384, {"name": "a"}).add(0, Episode("Tap", (), 0.0))
+    assert begin(None, {"name": "a", "novel": None}).scored == {0}
+    for others in ([{"name": "b", "novel": None}], [{"name": "a", "novel": None}] * 2):
+        with pytest.raises(ConfigError, match=r"judge\.models"):
+            begin(None, *others)
 
 
 @pytest.mark.parametrize("name", ["settings.json", "summary.json", "episodes.jsonl"])

@@ -17,6 +17,7 @@ from tapwise.data.writing import append_episodes
 
 EPISODES, SUMMARY = "episodes.jsonl", "summary.json"
 _SETTINGS, _MARK = "settings.json", "tapwise"
+_MEMORY = ("activation_checkpointing", "micro_batch_tokens", "sample_batch_tokens")  # they move no score
 
 T = TypeVar("T")
 
@@ -31,6 +32,17 @@ def _is_ours(path: Path) -> bool:
 def without_secrets(record: dict[str, Any]) -> dict[str, Any]:
     """Only the tables that users fill are searched: a template may well be named `notes.pin`."""
     return record | {key: redact(record[key]) for key in ("env", "policy", "judge") if key in record}
+
+
+def _compared(settings: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key, those of each judge too."""
+    flat = dict(flatten(settings))
+    if models := flat.get("judge.models"):
+        flat |= {
+            "judge.models": len(models),
+            **dict(flatten({str(i): one for i, one in enumerate(models)}, "judge.models.")),
+        }
+    return {key: value for key, value in flat.items() if key.removeprefix("policy.model.") not in _MEMORY}
 
 
 def _never_asked(row: dict[str, Any]) -> bool:
@@ -78,7 +90,7 @@ class Results(Generic[T]):
         (self.out / SUMMARY).unlink(missing_ok=True)
 
     def _agree(self, stored: dict[str, Any], settings: dict[str, Any]) -> None:
-        old, new = dict(flatten(stored)), dict(flatten(settings))
+        old, new = _compared(stored), _compared(settings)
         # A key that only the new settings have came with a later release, unless the user chose it.
         keys = [*old, *(key for key in new if key not in old and key.startswith("env.options."))]
         if changed := [f"  {k}: {old.get(k)!r:.80} -> {new.get(k)!r:.80}" for k in keys if old.get(k) != new.get(k)]:

@@ -49,6 +49,7 @@ class AdbEnv(BaseEnv):
     """
 
     device: Device  # with no serial in the address, only from `connect` on
+    observation: Observation  # the latest
 
     ascii_goals = False  # whether no task needs any other text, so that a device can do without ADB Keyboard
     text_dropped = False  # in this episode
