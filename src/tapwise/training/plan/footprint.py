@@ -14,8 +14,8 @@ from tapwise.models import adapters, shared
 from tapwise.models.delta import CHUNK
 from tapwise.models.settings import ModelSettings
 from tapwise.models.slots import PASS_TOKENS
-from tapwise.models.tower import _BATCH_BYTES as BATCH_BYTES
-from tapwise.models.vlm import _LEAN_PARAMETERS as LEAN_PARAMETERS
+from tapwise.models.tower import BATCH_BYTES
+from tapwise.models.vlm import LEAN_PARAMETERS
 
 FP32 = 4
 _NF4 = 0.516  # bytes a weight, with its scales
