@@ -59,10 +59,6 @@ class Graded(SimEnv):
 
     success_threshold = 0.7
 
-    def __init__(self):
-        super().__init__()
-        self.start_check = "replay"
-
     async def reset(self, task):
         self.seed = task.seed
         return await super().reset(task)

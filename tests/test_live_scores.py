@@ -156,6 +156,11 @@ def test_a_task_that_starts_solved_is_in_no_score(tmp_path, policy, success):
         evaluate(policy, tmp_path / "all", graded(names=["solved"]), 2)
 
 
+def test_a_simulator_with_a_score_of_its_own_is_checked_too(tmp_path):
+    with pytest.raises(ConfigError, match="starts solved"):
+        evaluate("expert", tmp_path, "user_envs:Generous", 2)
+
+
 def test_in_training_it_earns_no_reward_and_each_instance_is_tried_once():
     jobs = [(Task(name, 0), seed) for name in ("solved", "solved", "0", "1") for seed in range(3)]
     with Pool(EnvSettings.parse(graded(names=["solved", "0", "1"]), "env")) as pool:

@@ -91,6 +91,8 @@ class ScoresNone(SimEnv):
 
 
 class Trusting(SimEnv):
+    start_check = "none"
+
     async def score(self):
         return float(any(action.status == "success" for action in self.session.actions))
 

@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from functools import cached_property
+from typing import Any, Literal, Self, cast
 
 from pydantic import Field
 
 from tapwise.core import ConfigError, Observation, Reply, Task
 from tapwise.core.seeds import Split
 from tapwise.core.settings import Settings
-from tapwise.envs.base import BaseEnv, StartCheck
+from tapwise.envs.base import BaseEnv, Env, StartCheck
 from tapwise.sim.elements import COMPACT, Profile
 from tapwise.sim.phone import Phone
 from tapwise.sim.session import Session, Snapshot
@@ -29,11 +30,17 @@ class SuiteHooks(BaseEnv):
 
     def use_suite(self, name: str, unseen: Unseen = "all") -> None:
         self.suite, self._template = load_suite(name), ""
-        self.start_check: StartCheck = "none" if name in BUILT_IN else "replay"  # the tests play ours with no action
+        self._built_in = name in BUILT_IN
         offered = self.suite.templates.items()
         self._budgets = {n: one.max_steps for n, one in offered if unseen in ("all", _split(one.held_out))}
         if not self._budgets:
             raise ConfigError(f"the suite {name} has no templates for unseen={unseen}")
+
+    @cached_property
+    def start_check(self) -> StartCheck:
+        """The tests play the built-in suites with no action. They cannot vouch for a subclass's own `score`."""
+        ours = self._built_in and cast(Env, self).score.__module__.startswith("tapwise.")
+        return "none" if ours else "replay"
 
     def templates(self) -> dict[str, int]:
         return self._budgets
