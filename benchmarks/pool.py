@@ -73,6 +73,8 @@ async def phone_screens():
 class SlowPhone:
     """Shows another screen after each step, as bytes that nothing has looked at yet. A task takes 5 to 15 taps."""
 
+    start_check = "none"  # its replays would be steps that the meter does not count
+
     def __init__(self, median, screens, index):
         self.median, self.screens, self.index = median, screens, index
 

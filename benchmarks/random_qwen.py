@@ -1,48 +1,86 @@
-"""Qwen2.5-VL at its published sizes with random weights, and the pocket model's tokenizer. Nothing is downloaded."""
+"""Qwen models with random weights, at their published sizes or scaled down. Nothing is downloaded.
+
+They have the pocket model's tokenizer. A scaled model keeps the size of its heads and the order of its layers. Its
+screenshots lose tokens as it loses width, and its vocabulary shrinks, so that attention and the head keep their shares.
+"""
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoModelForImageTextToText, AutoTokenizer, Qwen2_5_VLConfig
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.utils import logging
 
 from tapwise.core import Observation, Reply
 from tapwise.envs.sim import SimEnv
 from tapwise.models.folders import POCKET
+from tapwise.training.plan.released import released_config
 
-_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-SIZES = {"tiny": (64, 96, 2, 4, 2), "3b": (2048, 11008, 36, 16, 2), "7b": (3584, 18944, 28, 28, 4)}
-_VOCABULARIES = {"3b": 151936, "7b": 152064}
-_TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
-_TINY_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "fullatt_block_indexes": [1]}
+WIDTH, HEIGHT = 1080, 2400
+RELEASED = {
+    "qwen2.5-vl": {"3b": "Qwen/Qwen2.5-VL-3B-Instruct", "7b": "Qwen/Qwen2.5-VL-7B-Instruct"},
+    "qwen3-vl": {"4b": "Qwen/Qwen3-VL-4B-Instruct"},
+    "qwen3.5": {"4b": "Qwen/Qwen3.5-4B"},
+}
+SCALED = {"shallow": 1, "quarter": 4, "eighth": 8, "tiny": 16}  # a family's first size, so many times narrower
+SIZES = ("3b", "4b", "7b", *SCALED)
+_LAYERS = 4  # of a scaled model
+_HEADS = ("num_attention_heads", "num_key_value_heads", "linear_num_key_heads", "linear_num_value_heads")
 _MEDIA = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
 # A screenshot is 3,354 tokens. One micro-batch holds it with 80 replies, and the memory is that of one long sample.
 LIMITS = {"micro_batch_tokens": 8192, "max_prompt_tokens": 8000, "max_reply_tokens": 64}
 
 
-def config_of(size: str) -> Qwen2_5_VLConfig:
-    tokenizer, tiny = AutoTokenizer.from_pretrained(POCKET), size == "tiny"
-    text = dict(zip(_KEYS, SIZES[size], strict=True))
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 3, 3] if tiny else [16, 24, 24]}
-    ids = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
-    return Qwen2_5_VLConfig(
-        text_config=text | ids | {"vocab_size": _VOCABULARIES.get(size, len(tokenizer)), "rope_parameters": rope},
-        vision_config=(_TINY_TOWER if tiny else _TOWER) | {"out_hidden_size": text["hidden_size"]},
-        tie_word_embeddings=size != "7b",
-        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>") for name, token in _MEDIA.items()},
-    )
+def usual_size(family: str) -> str:
+    return next(iter(RELEASED[family]))
 
 
-def write_model(size: str, folder: Path, device: str) -> str:
+def config_of(family: str, size: str) -> Any:
+    config = released_config(RELEASED[family][usual_size(family) if size in SCALED else size])
+    tokenizer, values = AutoTokenizer.from_pretrained(POCKET), config.to_dict()
+    text, tower = values["text_config"], values["vision_config"]
+    if narrower := SCALED.get(size):
+        shallower = text["num_hidden_layers"] // _LAYERS
+        for part in (text, tower):
+            for key in {"hidden_size", "intermediate_size", "out_hidden_size", "num_heads", *_HEADS} & part.keys():
+                part[key] = max(1, part[key] // narrower)
+        text["num_hidden_layers"], tower["depth"] = _LAYERS, max(2, round(tower["depth"] / shallower))
+        text["vocab_size"] = max(len(tokenizer), text["vocab_size"] // narrower // shallower // 8 * 8)
+        if "layer_types" in text:
+            text["layer_types"] = text["layer_types"][:_LAYERS]
+        tower |= {key: [1] for key in ("fullatt_block_indexes", "deepstack_visual_indexes") if tower.get(key)}
+    text |= {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>") for name, token in _MEDIA.items()}
+    return type(config).from_dict(values | ids)
+
+
+def screen_of(size: str) -> tuple[int, int]:
+    """The largest screenshot that a model of this size takes as it is."""
+    if (narrower := SCALED.get(size, 1)) == 1:
+        return WIDTH, HEIGHT
+    return (128, 256) if size == "tiny" else tuple(int(side / narrower**0.5) // 32 * 32 for side in (WIDTH, HEIGHT))
+
+
+def write_model(family: str, size: str, folder: Path, device: str) -> str:
     logging.disable_progress_bar()
     torch.manual_seed(0)
+    config, (width, height) = config_of(family, size), screen_of(size)
     with torch.device(device):
-        AutoModelForImageTextToText.from_config(config_of(size), dtype=torch.bfloat16).save_pretrained(folder)
+        model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # or a delta net would forget at once, and a wrong state would not show
+            weight.data.fill_(-4)
+    model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(POCKET).save_pretrained(folder)
-    pixels = {"shortest_edge": 4 * 28 * 28, "longest_edge": (32 if size == "tiny" else 16384) * 28 * 28}
-    processor = {"image_processor_type": "Qwen2VLImageProcessor", "size": pixels}
-    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    pixels = {"shortest_edge": 4096, "longest_edge": 1 << 22 if width == WIDTH else width * height}
+    kinds = ("Qwen2_5_VL", "Qwen2VL") if family == "qwen2.5-vl" else ("Qwen3VL", "Qwen3VL")
+    shared = {"processor_class": f"{kinds[0]}Processor", "patch_size": config.vision_config.patch_size, "size": pixels}
+    for file, own in (
+        ("preprocessor_config.json", {"image_processor_type": "Qwen2VLImageProcessor"}),
+        ("video_preprocessor_config.json", {"video_processor_type": f"{kinds[1]}VideoProcessor"}),  # vLLM reads it
+    ):
+        (folder / file).write_text(json.dumps(shared | own))
     return str(folder)
 
 

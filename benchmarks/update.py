@@ -1,9 +1,11 @@
 """What an RL update costs on the fast path and on the plain path.
 
-Both sides run `Learner.update` (forward, backward, clipping, AdamW) on one model with a frozen vision tower, on the
-same samples, with cold caches, in alternation. On the CPU it is SmolVLM-256M in fp32 with one 512-pixel tile, prompts
-of about 300 tokens and distinct 32-token replies. On CUDA it is Qwen2.5-VL with random weights in bf16, on 1080x2400
-screenshots, with activation checkpointing on both sides and flash attention on the plain one.
+Both sides run `Learner.update` (forward, backward, clipping, AdamW) with a frozen vision tower, on the same samples,
+with cold caches, in alternation. Each has its own copy of the model, so the plain side's is as transformers builds it.
+On the CPU it is SmolVLM-256M in fp32 with one 512-pixel tile, prompts of about 300 tokens and distinct 32-token
+replies. `--family` takes a Qwen with random weights instead: on the CPU with four layers at a quarter of the width,
+and on CUDA whole, in bf16 under LoRA, on 1080x2400 screenshots, with activation checkpointing on both sides and flash
+attention on the plain one.
 
 Rows:
   screen                one group on one screen; its ratio is the JSON key `ratio`
@@ -29,7 +31,7 @@ from typing import Any, NamedTuple
 
 import torch
 from options import positive
-from random_qwen import LIMITS, SIZES, write_model
+from random_qwen import LIMITS, RELEASED, SCALED, SIZES, usual_size, write_model
 from rich.console import Console
 from rich.table import Table
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -39,8 +41,6 @@ from update_work import Seconds, Work, matmul_rate, timed
 from tapwise.core import TapwiseError
 from tapwise.core.types import Sample
 from tapwise.learner.learner import Learner, Objective
-from tapwise.models.encoder import Encoder
-from tapwise.models.plain import PlainPath
 from tapwise.models.settings import ModelSettings
 from tapwise.models.shared import SharedPath
 from tapwise.models.vlm import Vlm
@@ -49,7 +49,7 @@ DIALECTS = ("tapwise", "ui-s1", "mobilerl")
 PLAYED = {(source, name): f"{source}:{name}".removesuffix(":tapwise") for name in DIALECTS for source in RECIPES}
 ROWS = ("screen", *PLAYED.values(), "unshared", "scaling")
 TARGETS = {"semi-online": 4, "online": 2.5, "unshared": 1 / 1.05}
-GPU_TARGET = 5
+GPU_TARGET, HYBRID_TARGET = 5, 4  # of the row `screen`
 REPLIES = (8, 44, 80)
 
 Result = dict[str, Any]
@@ -58,14 +58,15 @@ Result = dict[str, Any]
 class Turn(NamedTuple):
     seconds: Seconds
     grad_norm: float
-    peak_bytes: int  # on CUDA
+    peak_bytes: int  # on CUDA, above the weights and the optimiser's state
 
 
-def take_path(vlm: Vlm, fast: bool) -> None:
-    """With a new encoder, so that no tokens, pixels or features are left from an earlier turn."""
-    vlm.encoder = encoder = Encoder(vlm.folder, vlm.model, vlm.settings.tile_pixels)
-    flex = vlm.settings.flex_attention
-    vlm.path = SharedPath(vlm.model, encoder, True, flex) if fast else PlainPath(vlm.model, encoder)
+def forget(vlm: Vlm) -> None:
+    """So that no tokens, pixels or features are left from an earlier turn."""
+    vlm.path.forget()
+    vlm.encoder.images._cache.clear()
+    vlm.encoder._segments.cache_clear()
+    vlm.encoder._segment.cache_clear()
 
 
 def spread(values: Sequence[float]) -> Result:
@@ -73,24 +74,25 @@ def spread(values: Sequence[float]) -> Result:
 
 
 class Bench:
-    def __init__(self, vlm: Vlm, options: argparse.Namespace) -> None:
-        self._vlm, self._options, self._cuda = vlm, options, vlm.device.type == "cuda"
-        self._learner, self.work = Learner(vlm, Objective(kl=options.kl)), Work(vlm, options.kl > 0)
-        self._tokens = vlm.settings.micro_batch_tokens
-        self._warm, self._rates = False, list[tuple[float, float]]()
+    def __init__(self, plain: Vlm, fast: Vlm, options: argparse.Namespace) -> None:
+        self._vlm, self._options, self._cuda = fast, options, fast.device.type == "cuda"
+        self._sides = [(vlm, Learner(vlm, Objective(kl=options.kl))) for vlm in (plain, fast)]
+        self.work, self._warm, self._rates = Work(plain, options.kl > 0), False, list[tuple[float, float]]()
+        self._targets = TARGETS | ({"screen": GPU_TARGET} if self._cuda else {})
+        self._targets |= {"screen": HYBRID_TARGET} if options.family == "qwen3.5" else {}
 
     def _turn(self, fast: bool, samples: list[Sample], flash: bool) -> Turn:
-        vlm, metrics = self._vlm, {}
-        take_path(vlm, fast)
-        tokens = self._tokens if fast else self._options.plain_tokens or self._tokens
-        vlm.settings = vlm.settings.model_copy(update={"micro_batch_tokens": tokens})
+        (vlm, learner), metrics = self._sides[fast], {}
+        forget(vlm)
         if self._cuda:
             torch.cuda.reset_peak_memory_stats(vlm.device)
+        held = torch.cuda.memory_allocated(vlm.device) if self._cuda else 0
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if flash and not fast else nullcontext():
-            seconds = timed(lambda: metrics.update(self._learner.update(samples, lr=0.0)), vlm.device)
+            seconds = timed(lambda: metrics.update(learner.update(samples, lr=0.0)), vlm.device)
         if metrics["skipped"]:
             sys.exit("The gradient is not finite, so the update was skipped.")
-        return Turn(seconds, metrics["grad_norm"], torch.cuda.max_memory_allocated(vlm.device) if self._cuda else 0)
+        peak = torch.cuda.max_memory_allocated(vlm.device) if self._cuda else 0
+        return Turn(seconds, metrics["grad_norm"], peak - held)
 
     def race(self, row: str, sides: dict[str, tuple[bool, list[Sample]]], repeats: int) -> dict[str, Result]:
         """Each side is a path and its samples. Who goes first alternates."""
@@ -135,7 +137,7 @@ class Bench:
             "ratio": plain["wall_seconds"]["median"] / fast["wall_seconds"]["median"],
             "cpu_ratio": plain["cpu_seconds"]["median"] / fast["cpu_seconds"]["median"],
             "counted_ratio": plain["flop"] / fast["flop"],
-            "target": GPU_TARGET if self._cuda and row == "screen" else TARGETS.get(row),
+            "target": self._targets.get(row),
             "grad_norm_difference": abs(fast["grad_norm"] - plain["grad_norm"]) / (plain["grad_norm"] or 1),
         } | self.describe(samples)
 
@@ -170,24 +172,28 @@ class Bench:
         return {"sides": sides, "over_linear": bend("wall_seconds"), "cpu_over_linear": bend("cpu_seconds")}
 
 
-def load(options: argparse.Namespace, scratch: Path) -> Vlm:
-    settings = {"path": options.model, "tile_pixels": 512, "precision": options.precision or "fp32"}
-    if options.size:
-        settings = LIMITS | {"activation_checkpointing": True, "precision": options.precision or "auto"}
-        settings["path"] = write_model(options.size, scratch / "qwen", options.device)
-    rank = 16 * (options.size == "7b") if options.lora_rank is None else options.lora_rank
-    vlm = Vlm(ModelSettings(device=options.device, lora_rank=rank, flex_attention=not options.no_flex, **settings))
-    if not isinstance(vlm.path, SharedPath):
-        sys.exit(f"{options.model} has no fast path to time.")
+def load(options: argparse.Namespace, path: str, fast: bool) -> Vlm:
+    settings = {"tile_pixels": 512, "precision": options.precision or "fp32"}
+    if options.family:
+        settings = LIMITS | {"precision": options.precision or "auto"}
+    if options.plain_tokens and not fast:
+        settings["micro_batch_tokens"] = options.plain_tokens
+    rank = 16 * (options.device == "cuda") if options.lora_rank is None else options.lora_rank
+    settings |= {"device": options.device, "lora_rank": rank, "flex_attention": not options.no_flex}
+    vlm = Vlm(ModelSettings(path=path, fast_path=fast, **settings))
+    if fast and not isinstance(vlm.path, SharedPath):
+        sys.exit(f"{path} has no fast path to time.")
     for layers in [module for module in vlm.model.modules() if isinstance(module, torch.nn.ModuleList)]:
-        if options.quick and len(layers) >= 12:
+        if options.quick and not options.family and len(layers) >= 12:
             del layers[len(layers) // 6 :]
     return vlm
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> Result:
-    vlm, rows, updates = load(options, scratch), {}, {}
-    bench, writer, source = Bench(vlm, options), Writer(vlm.encoder), screens()
+    family, rows, updates = options.family, {}, {}
+    path = write_model(family, options.size, scratch / "qwen", options.device) if family else options.model
+    vlm = load(options, path, fast=True)
+    bench, writer, source = Bench(load(options, path, fast=False), vlm, options), Writer(vlm.encoder), screens()
     if "screen" in options.rows:
         rows["screen"] = bench.compare("screen", writer.one_screen(next(source), options.group), 3)
     for kind in (kind for kind in RECIPES if any(row.partition(":")[0] == kind for row in options.rows)):
@@ -212,7 +218,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> Result:
         result |= {f"{name}_seconds": side["wall_seconds"]["median"] for name, side in first["sides"].items()}
     machine = torch.cuda.get_device_name(vlm.device) if vlm.device.type == "cuda" else platform.machine()
     return result | {
-        "model": options.size or options.model,
+        "model": f"{family} {options.size}" if family else options.model,
         "quick": options.quick,
         "lora_rank": vlm.settings.lora_rank,
         "kl": options.kl,
@@ -230,7 +236,7 @@ def show(result: Result) -> None:
 
     shares = {"share_of_matmul": "of matmul rate", "share_of_matmul_by_cpu_time": "by CPU time"}
     if result["device"] != "cpu":
-        shares = {"share_of_matmul": "of matmul rate", "share_of_peak": "of peak", "peak_gib": "GiB"}
+        shares = {"share_of_matmul": "of matmul rate", "share_of_peak": "of peak", "peak_gib": "GiB at work"}
     times = Table("row", "side", "seconds", "CPU seconds", *shares.values())
     ratios = Table("row", "samples", "screens", "prompt", "ratio", "by CPU time", "by counted work", "target")
     columns = ("samples", "screens", "prompt_tokens", "ratio", "cpu_ratio", "counted_ratio", "target")
@@ -255,23 +261,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--group", type=positive, default=8)
     add("--repeats", type=positive, help="by default 3 for screen and unshared, and 2 for the others")
     add("--rows", nargs="+", choices=[*ROWS, "all"], metavar="ROW", help="any of the above, or all")
-    add("--quick", action="store_true", help="a sixth of the model's layers; the head then weighs more")
+    add("--quick", action="store_true", help="a sixth of --model's layers, or a smaller size of --family")
     add("--groups", type=positive, default=1, help="how many groups of a real update are timed; it has at most 12")
     add("--policy", help="a trained pocket model to play the episodes; by default one is trained first")
     add("--plain-tokens", type=positive, help="in one pass of the plain path; by default as many as on the fast one")
     add("--kl", type=float, default=0.0, help="above 0, the update includes the reference pass")
     add("--device", choices=["cpu", "cuda"], default="cpu")
-    add("--size", choices=SIZES, help="Qwen2.5-VL with random weights in place of --model; 3b on CUDA")
+    add("--family", choices=RELEASED, help="a Qwen with random weights in place of --model; qwen2.5-vl on CUDA")
+    add("--size", choices=SIZES, help="of --family: quarter on the CPU, and 3b or 4b on CUDA")
     add("--precision", choices=["fp32", "bf16"])
-    add("--lora-rank", type=int, help="by default 16 for 7b, so that it fits in 80 GB, and otherwise 0")
-    add("--no-flex", action="store_true", help="on CUDA, use the attention that the CPU uses")
+    add("--lora-rank", type=int, help="by default 16 on CUDA, and 0 on the CPU")
+    add("--no-flex", action="store_true", help="on CUDA, use plain attention in the fast path")
     add("--peak-tflops", type=float, help="the GPU's dense bf16 peak, from its data sheet")
     options = parser.parse_args(arguments)
-    if options.device == "cuda":
-        options.size = options.size or "3b"
-        if not torch.cuda.is_available():
-            parser.error("torch sees no CUDA device; --size tiny tries the same code on the CPU")
-    usual = ["screen", "unshared", "scaling", *(() if options.size else RECIPES)]
+    cuda = options.device == "cuda"
+    if cuda and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device; --size tiny tries the same code on the CPU")
+    if options.family or options.size or cuda:
+        options.family = family = options.family or "qwen2.5-vl"
+        sizes = (usual_size(family), "shallow") if cuda else ("quarter", "eighth")
+        options.size = options.size or sizes[options.quick]
+        if options.size not in (known := [*RELEASED[family], *SCALED]):
+            parser.error(f"{family} has the sizes {', '.join(known)}")
+    usual = ["screen"] if options.family and not cuda else ["screen", "unshared", "scaling", *(() if cuda else RECIPES)]
     options.rows = ROWS if "all" in (options.rows or ()) else options.rows or usual
     try:
         with TemporaryDirectory() as scratch:

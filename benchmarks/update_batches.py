@@ -14,6 +14,8 @@ from itertools import count
 from pathlib import Path
 from random import Random
 
+from random_qwen import HEIGHT, WIDTH
+
 from tapwise.core import Episode, Observation, Reply, Step, Task
 from tapwise.core.types import Message, Sample
 from tapwise.dialects import Dialect, DialectSettings, make_dialect
@@ -28,7 +30,6 @@ from tapwise.training.run import train
 from tapwise.training.semi_online import SemiOnline
 
 REPLY_TOKENS = 32
-WIDTH, HEIGHT = 1080, 2400
 RECIPES = {"semi-online": "semi-online", "online": "quickstart"}
 _SAMPLED = -25.0  # so unlikely that only negative advantages have a gradient; the work is the same
 _LEAST_WORDS = 4
@@ -68,7 +69,9 @@ class Writer:
         return " ".join(self._rng.choices(self._words, k=words))
 
     def one_screen(self, observation: Observation, size: int) -> list[Sample]:
-        prompt = dialect_of("tapwise").prompt(observation, [])
+        return self.group(dialect_of("tapwise").prompt(observation, []), size)
+
+    def group(self, prompt: tuple[Message, ...], size: int) -> list[Sample]:
         return [self._sample(prompt, size) for _ in range(size)]
 
     def unshared(self, observations: Sequence[Observation]) -> list[Sample]:

@@ -41,19 +41,28 @@ def matmul_rate(vlm: Vlm, side: int) -> tuple[float, float]:
 
 
 class Work:
-    """Matrix products only. Masked scores, padding, and anything that is computed a second time count for nothing."""
+    """Matrix products only. Masked scores, padding, and anything that is computed a second time count for nothing.
 
-    def __init__(self, vlm: Vlm, reference: bool) -> None:
-        self._vlm, self._reference, self._towers = vlm, reference, dict[int, int]()
-        text = vlm.model.config.text_config
+    A delta net counts as its recurrence: three products with the state for each token, whatever its chunks add to that.
+    """
+
+    def __init__(self, vlm: Vlm, reference: bool, tower: bool = True) -> None:
+        """Without `tower`, the screenshots' features are taken as known."""
+        self._vlm, self._reference, self._counts_tower, self._towers = vlm, reference, tower, dict[int, int]()
+        text, passes = vlm.model.config.text_config, 3 + reference
         width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        self._pair = 4 * width * text.num_attention_heads * text.num_hidden_layers * (3 + reference)
+        nets = (getattr(text, "layer_types", None) or []).count("linear_attention")
+        self._pair = 4 * width * text.num_attention_heads * (text.num_hidden_layers - nets) * passes
         self._token, self._head = self._linear(vlm.model.get_decoder()), self._linear(vlm.model.lm_head)
+        if nets:
+            state = text.linear_num_value_heads * text.linear_key_head_dim * text.linear_value_head_dim
+            self._token += 6 * state * nets * passes
 
     def _linear(self, module: nn.Module) -> int:
         """For a token: forward, the input's gradient, the weight's if it is trained, and the reference."""
-        weights = [layer.weight for layer in module.modules() if isinstance(layer, nn.Linear)]
-        return sum(2 * weight.numel() * (2 + weight.requires_grad + self._reference) for weight in weights)
+        layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
+        passes = 2 + self._reference
+        return sum(2 * one.in_features * one.out_features * (passes + one.weight.requires_grad) for one in layers)
 
     def _tower(self, image: Screenshot) -> int:
         vlm = self._vlm
@@ -76,7 +85,7 @@ class Work:
 
         def total(nodes: np.ndarray, heads: int, images: Sequence[Screenshot]) -> int:
             text = len(nodes) * self._token + int(nodes.sum()) * self._pair + heads * self._head
-            return text + sum(map(self._tower, images))
+            return text + (sum(map(self._tower, images)) if self._counts_tower else 0)
 
         every_image = [image for sequence in sequences for image in sequence.images] * (1 + self._reference)
         return {

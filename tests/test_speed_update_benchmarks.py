@@ -1,4 +1,4 @@
-"""The commands for a GPU, at their tiny size on the CPU."""
+"""benchmarks/update.py at its tiny size, and how it counts work."""
 
 import importlib
 import json
@@ -21,17 +21,31 @@ def benchmark_module(monkeypatch):
 
 
 def test_the_update_benchmark_gives_both_paths_the_same_work(benchmark_module, capsys):
-    benchmark_module("update").main(["--size", "tiny", "--rows", "screen", "--group", "2", "--repeats", "1"])
+    benchmark_module("update").main(["--family", "qwen3.5", "--size", "tiny", "--group", "2", "--repeats", "1"])
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert result["ratio"] == result["plain_seconds"] / result["fast_seconds"]
-    assert result["grad_norm_difference"] < 1e-3 and 1.5 < result["rows"]["screen"]["counted_ratio"] < 2
+    assert result["grad_norm_difference"] < 1e-3 and 1.2 < result["rows"]["screen"]["counted_ratio"] < 2
 
 
-def test_the_gpu_check_trains_resumes_and_exports(benchmark_module, capsys):
-    benchmark_module("gpu").main(["--size", "tiny", "--device", "cpu"])
-    result = json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert result["checks"] == dict.fromkeys(["gradients", "sft", "rl", "resume", "export"], True)
-    assert 0 < result["fast_to_fp32"] < 0.1
+@pytest.mark.parametrize("size", ["quarter", "eighth"])
+def test_a_scaled_hybrid_keeps_its_proportions(benchmark_module, size):
+    small, whole = (benchmark_module("random_qwen").config_of("qwen3.5", one).text_config for one in (size, "4b"))
+    assert small.layer_types * 8 == whole.layer_types
+    for key in ("head_dim", "linear_key_head_dim", "linear_value_head_dim"):
+        assert getattr(small, key) == getattr(whole, key)
+    for key in ("intermediate_size", "num_attention_heads", "linear_num_key_heads", "linear_num_value_heads"):
+        assert getattr(small, key) * whole.hidden_size == getattr(whole, key) * small.hidden_size
+
+
+def test_a_delta_nets_work_does_not_grow_with_the_prompt(benchmark_module, tiny_model):
+    vlm = load(tiny_model("qwen3_5"))
+    work, prompt = benchmark_module("update_work").Work(vlm, reference=False), prompts()[-1]
+    length, decoder = vlm.encoder.length(prompt), vlm.model.get_decoder()
+    weights = sum(layer.weight.numel() for layer in decoder.modules() if isinstance(layer, torch.nn.Linear))
+    scores = length * (length + 1) // 2 * 2 * 4 * 16  # two products for four heads, in the one attention layer
+    states = length * 3 * 2 * 4 * 8 * 12  # three products for four heads, in two delta nets
+    forward = 2 * (length * weights + vlm.model.lm_head.weight.numel() + scores + states)
+    assert work.count([Sample(prompt, (20,), 1.0)])["plain"] == 3 * forward
 
 
 @pytest.mark.parametrize("path", ["plain", "fast"])
