@@ -34,7 +34,8 @@ from tapwise.models.vlm import Vlm
 from tapwise.sim.adb import AdbServer, Faults
 from tapwise.training.doctor import diagnose, environment
 from tapwise.training.doctor.findings import attempt
-from tapwise.training.doctor.footprint import read_shape
+from tapwise.training.plan.footprint import Footprint
+from tapwise.training.plan.skeletons import read_skeleton
 
 FIRST_PORT = free_ports(4000)
 READS = ("getprop", "screencap", "wm size", "ime list", "uiautomator dump", "rm -f /data/local/tmp/tapwise-")
@@ -330,8 +331,7 @@ def test_data_fails_only_where_training_would_refuse_it(tmp_path):
 @pytest.mark.parametrize("keys", [{}, {"train_vision": True}, {"lora_rank": 8}, {"lora_rank": 8, "train_vision": True}])
 def test_sizes_from_the_config_are_those_of_a_real_checkpoint(tmp_path, keys):
     settings = ModelSettings(device="cpu", **keys)
-    shape, vlm = read_shape(settings), Vlm(settings)
-    assert shape.total == sum(parameter.numel() for parameter in vlm.model.parameters())
+    shape, vlm = Footprint(read_skeleton(settings), settings, cpu=True), Vlm(settings)
     assert shape.trained == sum(parameter.numel() for parameter in vlm.trainable.values())
     learner = Learner(vlm, Objective(kl=0.1))
     for parameter in vlm.trainable.values():
@@ -340,8 +340,8 @@ def test_sizes_from_the_config_are_those_of_a_real_checkpoint(tmp_path, keys):
     vlm.save(tmp_path)
     learner.save(tmp_path)
     written = sum(file.stat().st_size for file in tmp_path.glob("*.safetensors"))
-    assert shape.checkpoint(settings, reference=True) == pytest.approx(written, rel=0.06)
-    assert read_shape(settings.model_copy(update={"path": str(tmp_path)})).total == shape.total
+    assert shape.checkpoint(reference=True) == pytest.approx(written, rel=0.06)
+    assert read_skeleton(ModelSettings(path=str(tmp_path))).num_parameters() == shape.total
 
 
 def test_a_large_model_is_sized_without_its_weights(tmp_path, monkeypatch):

@@ -147,7 +147,7 @@ class Footprint:
             "prefill": at_once * (max(self._layer(layer, 1)[1] for layer in self._layers) + self._features()),
             "logits": rows * self.model.lm_head.out_features * (number + 5 * FP32),
         }
-        return {"sampler's cache": cache, "bf16 copies": self._casts()} | _largest(work)
+        return {"sampler's cache": cache, "bf16 copies": self._casts()} | self._passing(work)
 
     def update(self, pixels: int, sharded: bool) -> Parts:
         """For the largest micro-batch, without the gradients."""
@@ -171,10 +171,15 @@ class Footprint:
             "one layer": tokens * (again + 2 * number * self._mlp()[0] + 2 * self._stream * hidden),
             "logits": 3 * FP32 * (logits + tokens * hidden) + head + self._casts() * (not sharded),
         }
-        parts = {"activations": tokens * kept} | _largest(work)
+        parts = {"activations": tokens * kept} | self._passing(work)
         tower = {"tower": self._tower(tokens, tokens // _LEAST_TEXT, pixels, settings.train_vision)}
-        parts = parts | tower if settings.train_vision else max(parts, tower, key=total)
+        parts = parts | tower if settings.train_vision else max(parts, self._passing(tower), key=total)
         return parts | ({"gathered layers": self._gathered()} if sharded else {})
+
+    def _passing(self, work: Parts) -> Parts:
+        """The largest of things that come and go. A CPU's heap keeps about as much again, in gaps."""
+        name, count = max(work.items(), key=lambda item: item[1])
+        return {name: count, "heap": count * self._cpu}
 
     def _gathered(self) -> float:
         """FSDP2 holds its root and two layers whole, with their gradients in two dtypes."""
@@ -192,11 +197,6 @@ class Footprint:
 
 def _state(net: Any) -> int:
     return prod((net.num_v_heads, net.head_k_dim, net.head_v_dim))
-
-
-def _largest(parts: Parts) -> Parts:
-    """Of things that are never in memory together."""
-    return dict([max(parts.items(), key=lambda item: item[1])])
 
 
 def total(parts: Parts) -> float:

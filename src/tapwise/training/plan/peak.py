@@ -18,8 +18,8 @@ from tapwise.training.plan.footprint import FP32, Footprint, Parts, total
 from tapwise.training.recipe import Recipe
 
 GIB = 1 << 30
-# Of each process. On a CPU it is Python and its libraries. On a GPU it is a guess at CUDA's context and the allocator.
-_RUNTIME = {True: 0.6 * GIB, False: 1.0 * GIB}
+_CPU_RUNTIME = 0.6 * GIB + (128 << 20)  # of each process: Python's libraries, and the cache of pixels
+_GPU_RUNTIME = GIB  # a guess at CUDA's context and the allocator's gaps
 _ANY_SIZE = 1 << 24  # pixels
 _REASON_STEPS = 32  # sampled in one call
 
@@ -73,7 +73,7 @@ def phases(recipe: Recipe, skeletons: Mapping[str, Any], cpu: bool) -> dict[str,
     state = {"weights": own.weights(), "Adam": 2 * trained, "reference": trained * has_reference(recipe) * (not parks)}
     update = {"gradients": trained} | own.update(dialect.max_pixels, sharded)
     sampling = own.sampling(rows, dialect.max_pixels, dialect.images) if (rows := _rows(recipe)) and not served else {}
-    runtime = _RUNTIME[cpu]
+    runtime = _CPU_RUNTIME if cpu else _GPU_RUNTIME
     if sharded:
         share = 1 if cpu else 0 if offload else 1 / world  # on the CPU, all ranks are in one memory
         whole = own.tower_bytes * (not recipe.model.train_vision)
@@ -86,7 +86,9 @@ def phases(recipe: Recipe, skeletons: Mapping[str, Any], cpu: bool) -> dict[str,
         update["weights"] = -own.tower_bytes
     state |= {"teachers and judges": _beside(recipe, skeletons, cpu), "runtime": runtime}
     if not (sharded or recipe.asynchronous):
-        return {"update": _joined(state, update)} | ({"sampling": _joined(state, sampling)} if sampling else {})
+        found = {phase: _joined(state, parts) for phase, parts in (("update", update), ("sampling", sampling)) if parts}
+        loading = {"weights": own.weights(), "mapped files": own.export_bytes, "runtime": runtime}
+        return found | ({"loading": loading} if cpu and own.weights() > own.export_bytes + trained else {})
     # The driver's copy samples during the update, or in another process, whose allocator keeps what it frees.
     return {"update": _joined({"second copy": own.weights() * (cpu or not served)}, state, update, sampling)}
 
