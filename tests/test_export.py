@@ -21,6 +21,7 @@ from tapwise.interop.checkpoints.reading import Source
 from tapwise.models import folders
 from tapwise.models.rounding import rounded
 from tapwise.server.weights import Adapter, read_weights
+from tapwise.training import train
 from tapwise.training.export import check_export
 
 PROMPT = samples()[0].prompt
@@ -143,6 +144,21 @@ def test_a_4bit_run_is_merged_into_the_unquantised_base(base, tmp_path):
     out = export(small, tmp_path / "small")
     torch.testing.assert_close(tensors(out), tensors(export(plain, tmp_path / "plain")), rtol=0, atol=0)
     assert check_export(small, out, PROMPT) > 0
+
+
+def test_a_run_resumes_with_the_layers_that_its_adapter_began_with(base, tmp_path, monkeypatch):
+    """LoRA once adapted a delta net's gates by default."""
+    settings = {"stages": ["sft"], "sft.epochs": 1, "data.demonstrations": 1, "eval.episodes": 1}
+    settings |= {"eval.validation_episodes": 1, "model.max_prompt_tokens": 2000, "model.max_reply_tokens": 48}
+    settings |= {"model.path": str(path := base("qwen3_5")), "model.lora_rank": 2, "env.templates": ["clock.enable"]}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("tapwise.models.adapters._GATES", ())
+        patch.setattr("tapwise.training.export.check_export", lambda *_: 1 / 0)
+        train("smoke", tmp_path / "run", settings)
+    train("smoke", tmp_path / "run", settings)
+    assert_is_like(tmp_path / "run/model", path)
+    gate = "model.language_model.layers.0.linear_attn.in_proj_a.weight"
+    assert not torch.equal(tensors(tmp_path / "run/model")[gate], tensors(path)[gate])
 
 
 def test_the_check_sees_a_wrong_tensor_and_a_wrong_config(tiny_model, tmp_path):

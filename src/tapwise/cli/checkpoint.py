@@ -39,7 +39,9 @@ def merge(
     local_dir: LocalDir,
     target_dir: Annotated[Path, Option(help="A new or empty folder for the model.")],
     backend: Backend = None,
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. As stored if left out.")] = None,
+    dtype: Annotated[
+        str | None, Option(help="float32, bfloat16 or float16. By default the base's, or as stored.")
+    ] = None,
     hf_model_path: BaseModel = None,
     lora_alpha: LoraAlpha = None,
     keep_adapter: Annotated[bool, _switch("keep-adapter", "Write LoRA to lora_adapter/, not into the model.")] = False,

@@ -95,7 +95,7 @@ def fold(model: Any, folder: Path, base_digest: str) -> None:
     tied = head is not None and head.weight is embedding.weight
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):  # of ties, which are seen to here
-            config = LoraConfig.from_pretrained(folder)
+            config = LoraConfig.from_peft_type(**{"peft_type": "LORA"} | settings)
             config.task_type = None
             adapted = get_peft_model(model, config)
             read_adapter(adapted, folder, base_digest)

@@ -77,7 +77,8 @@ def config(folder: Path) -> Any:
             raise ValueError(f"transformers has no model type {family!r}, and custom code is not run")
         if values.get("quantization_config"):
             raise ValueError('it is quantised. Name the original, with model.quantize = "4bit" if memory is short')
-        return CONFIG_MAPPING[family].from_dict(values)
+        mended = values != read_json(base / "config.json")
+        return CONFIG_MAPPING[family].from_dict(values) if mended else CONFIG_MAPPING[family].from_pretrained(base)
     except Exception as error:  # each family checks its config in its own way
         raise ConfigError(f"cannot load {base} as a vision-language model: {str(error).strip():.300}") from None
 

@@ -32,7 +32,8 @@ def quantize(layers: nn.Module, device: torch.device, dtype: torch.dtype) -> Non
     for name in [name for name, layer in layers.named_modules() if type(layer) is nn.Linear and ".lora_" not in name]:
         layer: Any = layers.get_submodule(name)
         small = Linear4bit(layer.in_features, layer.out_features, False, dtype, quant_type="nf4", device="meta")
-        small.weight = Params4bit(layer.weight.data.to(dtype), quant_type="nf4", module=small).to(device)
+        weight: Any = Params4bit(layer.weight.data.to(dtype), quant_type="nf4", module=small)
+        small.weight = weight.to(device)  # which quantises it
         small.bias = layer.bias
         small.support_avx512bf16_for_cpu = False  # after one pass of sampling, that kernel would drop all gradients
         layers.set_submodule(name, small)

@@ -32,6 +32,8 @@ def export(context: Context) -> None:
         context.record_model(folder)
         gap = check_export(context.vlm, folder, first_prompts(context)[0])
     log.info("the export's log-probabilities are on average %.2g from the trained model's", gap)
+    if context.vlm.settings.quantize != "none":
+        log.warning("the export has the unquantised base, so it is not quite the model that trained: evaluate it again")
 
 
 @torch.no_grad()
