@@ -34,6 +34,9 @@ EQUAL = {
     "lora, offloaded": ("qwen2_5_vl", {"lora_rank": 1, "offload": True}),  # one row, so the second rank has none
     "vision": ("qwen2_5_vl", {"train_vision": True, "activation_checkpointing": True}),
     "lora on vision": ("qwen3_vl", {"lora_rank": 3, "train_vision": True}),
+    "delta nets and experts": ("qwen3_5_moe", {"activation_checkpointing": True}),
+    "delta nets, lora": ("qwen3_5", {"lora_rank": 2}),
+    "experts, lora": ("qwen3_vl_moe", {"lora_rank": 2}),
     "plain path": ("qwen2_5_vl", {"fast_path": False, "train_vision": True}),
     "pocket, with a tied head": ("pocket", {}),
 }

@@ -15,7 +15,7 @@ import sharded_cases as cases
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import noise, prompts
+from tiny import FAMILIES, noise, prompts
 
 from tapwise.core import CheckpointError
 from tapwise.core.errors import LearnerLostError
@@ -102,7 +102,7 @@ def gone(pid):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_two_ranks_update_as_one_process_does(tiny_model, tmp_path, device):
-    models = {"pocket": "pocket"} | {family: tiny_model(family) for family in ("qwen2_5_vl", "qwen3_vl")}
+    models = {"pocket": "pocket"} | {family: tiny_model(family) for family in FAMILIES}
     wanted = cases.CASES if device == "cpu" else cases.CASES[:-1]  # on a GPU, a bad index ends the process
     _, output = outcome(TESTS / "sharded_cases.py", tmp_path, device, json.dumps(models), *wanted)
     for case in wanted:

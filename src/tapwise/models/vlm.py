@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tapwise.core import ConfigError
@@ -33,6 +35,13 @@ def _device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ConfigError(f"model.device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices")
     return device
+
+
+def _recomputed(forward: Any, *arguments: Any, **options: Any) -> Any:
+    """transformers checkpoints activations only in training mode, which would turn dropout on."""
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
 
 
 class Vlm:
@@ -65,7 +74,9 @@ class Vlm:
         large = self.model.num_parameters() >= LEAN_PARAMETERS
         self.lean = large and placed and self.device.type == "cpu" and not obstacle(self.model.config)
         if trains and settings.checkpoints_activations(self.model.num_parameters()):
-            self._checkpoint_activations()
+            for layer in self.model.modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    layer.forward = partial(_recomputed, layer.forward)
         elif self.lean:
             keep_only_products(self.model.get_decoder().layers)
         reason = obstacle(self.model.config)
@@ -74,13 +85,6 @@ class Vlm:
         self.path: SharedPath | PlainPath = PlainPath(self.model, self.encoder)
         if settings.fast_path and not reason:
             self.path = SharedPath(self.model, self.encoder, settings, self.device)
-
-    def _checkpoint_activations(self) -> None:
-        self.model.activation_checkpointing_enable({"use_reentrant": False})
-        self.model.disable_input_require_grads()
-        for module in self.model.modules():
-            if isinstance(module, GradientCheckpointingLayer):
-                module.training = True  # a layer checkpoints only in training mode; its children stay without dropout
 
     def park_tower(self) -> None:
         """A frozen tower is idle while the decoder runs, which is when training needs the most memory."""

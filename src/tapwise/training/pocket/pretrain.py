@@ -35,7 +35,7 @@ class _Tutor:
     def cell_loss(self, batch: list[Lesson], guide: bool) -> Tensor:
         """Pulls each image token towards the words for what it shows."""
         images = [image for lesson in batch for image in self._vlm.encoder.encode(lesson.prompt).images]
-        features = torch.cat(self._path.image_features(images))[:, 0]
+        features = torch.cat(self._path.tower.features(images))[:, 0]
         cells = [[token for word in cell for token in self._ids(word)] for lesson in batch for cell in lesson.cells]
         rows = [i for i, cell in enumerate(cells) for _ in cell]
         logprobs = self._vlm.model.lm_head(features).log_softmax(-1)
