@@ -22,6 +22,7 @@ from tapwise.evaluation.judge import make_judge
 from tapwise.evaluation.scores import versions
 from tapwise.learner.settings import is_follower, under_torchrun
 from tapwise.learner.torchrun import follow, leading
+from tapwise.models.files import ADAPTER_CONFIG, read_json
 from tapwise.rollout.pool import Pool
 from tapwise.training.dataset import fingerprint, swipe_settings
 from tapwise.training.prepare import load_context, load_files, record_demonstrations, start_team
@@ -77,7 +78,15 @@ def _last(folder: RunFolder) -> tuple[Path | None, State]:
     return latest, read_state(latest) if latest else State()
 
 
-def _run_stages(context: Context, folder: RunFolder, data: str, tracker: Tracker) -> State:
+def _as_adapted(recipe: Recipe, checkpoint: Path | None) -> Recipe:
+    """An adapter keeps the layers that it began with."""
+    if not (checkpoint and (checkpoint / ADAPTER_CONFIG).is_file()):
+        return recipe
+    targets = read_json(checkpoint / ADAPTER_CONFIG)["target_modules"]
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"lora_targets": targets})})
+
+
+def _run_stages(recipe: Recipe, context: Context, folder: RunFolder, data: str, tracker: Tracker) -> State:
     """A learner process that is lost takes its share of the weights along, so the run goes back to a checkpoint."""
     from tapwise.training.loop import Loop
     from tapwise.training.metrics import MetricsLog
@@ -90,7 +99,7 @@ def _run_stages(context: Context, folder: RunFolder, data: str, tracker: Tracker
         try:
             with ExitStack() as stack:
                 if losses:
-                    folder.begin(context.recipe, data, state)
+                    folder.begin(recipe, data, state)
                     context.rest_servers()
                     context.team = start_team(context.recipe, context.vlm)
                 stack.callback(context.team.close)
@@ -129,7 +138,7 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> d
     from tapwise.training.export import export
     from tapwise.training.report import draw_report
 
-    context = load_context(recipe, pool, examples, recorded, folder.path, stack)
+    context = load_context(_as_adapted(recipe, latest), pool, examples, recorded, folder.path, stack)
     changes = folder.begin(recipe, data, state)
     try:
         record_demonstrations(context)
@@ -141,7 +150,7 @@ def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> d
             folder.abandon()
         raise
     tracker = stack.enter_context(Tracker(recipe, folder.path))
-    state = _run_stages(context, folder, data, tracker)
+    state = _run_stages(recipe, context, folder, data, tracker)
     context.rest_servers()
     with folder.replacing_model():
         export(context)
