@@ -109,8 +109,9 @@ class SharedPath(nn.Module):
         return self._cpu and max(map(len, sequences), default=0) < _SHORT
 
     def _merges(self, prompts: Sequence[Encoded]) -> bool:
-        """Short prompts with one screenshot have little to keep, and on the CPU a step may change its shape."""
-        return self._short(prompts) and not self._recurrent and all(len(prompt.images) <= 1 for prompt in prompts)
+        """Short prompts with one small screenshot have little to keep, and on the CPU a step may change its shape."""
+        small = (len(one.images) <= 1 and np.count_nonzero(one.keys < 0) <= _SHORT // 8 for one in prompts)
+        return self._short(prompts) and not self._recurrent and all(small)
 
     def sample_batches(self, prompts: Sequence[Encoded], budget: int) -> list[list[int]]:
         """Indices in batches whose slots and longest replies hold at most `budget` tokens, or that have one row."""
