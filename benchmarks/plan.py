@@ -1,4 +1,4 @@
-"""`tapwise plan` against the peak resident memory of three short real runs on the CPU. It downloads SmolVLM-256M."""
+"""`tapwise plan` against the peak resident memory of short real runs on the CPU. It downloads SmolVLM-256M."""
 
 import argparse
 import json
@@ -53,7 +53,12 @@ def whole(folder: Path) -> dict[str, Any]:
     return {"model.path": write_model("qwen3-vl", "eighth", folder, "cpu"), "model.lora_rank": 0}
 
 
-RUNS = {"smolvlm": smolvlm, "hybrid": hybrid, "whole": whole}
+def windowed(folder: Path) -> dict[str, Any]:
+    """Four random layers at a quarter of Qwen2.5-VL-3B's width, with no checkpointing."""
+    return {"model.path": write_model("qwen2.5-vl", "quarter", folder, "cpu")}
+
+
+RUNS = {"smolvlm": smolvlm, "hybrid": hybrid, "whole": whole, "windowed": windowed}
 
 
 def measure(name: str, folder: Path) -> dict[str, Any]:

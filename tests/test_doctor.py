@@ -213,7 +213,7 @@ class Stuck(SimEnv):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("user_envs:Generous", "doing nothing scores 1"),
+        ("user_envs:Generous", "starts solved"),
         ("user_envs:Unsolvable", "the expert 0"),
         ("user_envs:ScoresNone", "must return a number"),
     ],

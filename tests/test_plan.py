@@ -1,7 +1,9 @@
 """`tapwise plan`: its counts against real models and allocations, and its answers for released sizes."""
 
 import json
+import re
 import weakref
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,7 @@ from tapwise.core.types import Message, Sample
 from tapwise.learner.learner import Learner, Objective
 from tapwise.models.settings import ModelSettings
 from tapwise.models.vlm import Vlm
-from tapwise.training.plan import plan, skeletons
+from tapwise.training.plan import plan, skeletons, verdict
 from tapwise.training.plan.footprint import Footprint, total
 from tapwise.training.plan.released import SIZES, released_config
 from tapwise.training.plan.skeletons import read_skeleton
@@ -55,6 +57,18 @@ def test_the_large_models_of_built_in_recipes_are_known():
         path in SIZES or path == "pocket" or "256M" in path
         for path in (load_recipe(name).model.path for name in BUILT_IN)
     )
+
+
+def test_the_table_of_cards_is_the_plan(monkeypatch):
+    monkeypatch.setattr(verdict, "read_skeleton", lambda settings: skeleton(settings.path))
+    skeleton = cache(lambda path: read_skeleton(ModelSettings(path=path)))
+    page = (Path(__file__).parents[1] / "docs" / "one-gpu.md").read_text(encoding="utf-8")
+    for path in SIZES:
+        cells = re.search(rf"^\| {path.partition('/')[2]} \| (.*) \|$", page, re.MULTILINE)[1].split(" | ")
+        for i, keys in enumerate([{}, {"model.quantize": "4bit"}, {"model.lora_rank": 0}]):
+            peak = plan("rl.toml", keys | {"model.path": path}, 1000)["peak_gib"]
+            card = next((str(card) for card in (12, 16, 24, 48, 80) if peak <= card), "none")
+            assert cells[2 * i : 2 * i + 2] == [f"{peak:.1f}", card], (path, keys)
 
 
 def test_the_command_answers_in_json_and_in_words():

@@ -68,6 +68,7 @@ def test_types_keep_their_fields(name, fields):
         ("sim", "App Job Page Part Phone Row Suite audit load_suite"),
         ("sim.adb", "AdbServer Faults SimDevice"),
         ("training.doctor", "diagnose"),
+        ("training.plan", "plan"),
     ],
 )
 def test_documented_names_stay_where_they_are(module, names):

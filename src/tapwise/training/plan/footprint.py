@@ -177,9 +177,10 @@ class Footprint:
         return parts | ({"gathered layers": self._gathered()} if sharded else {})
 
     def _passing(self, work: Parts) -> Parts:
-        """The largest of things that come and go. A CPU's heap keeps about as much again, in gaps."""
-        name, count = max(work.items(), key=lambda item: item[1])
-        return {name: count, "heap": count * self._cpu}
+        """The largest of things that come and go. A CPU's heap keeps about as much again in gaps, but not for logits,
+        whose few large blocks go straight back to the system."""
+        heaps = {name: count * (self._cpu and name != "logits") for name, count in work.items()}
+        return max(({name: count, "heap": heaps[name]} for name, count in work.items()), key=total)
 
     def _gathered(self) -> float:
         """FSDP2 holds its root and two layers whole, with their gradients in two dtypes."""

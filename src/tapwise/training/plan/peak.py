@@ -18,7 +18,7 @@ from tapwise.training.plan.footprint import FP32, Footprint, Parts, total
 from tapwise.training.recipe import Recipe
 
 GIB = 1 << 30
-_CPU_RUNTIME = 0.6 * GIB + (128 << 20)  # of each process: Python's libraries, and the cache of pixels
+_CPU_RUNTIME = 0.6 * GIB  # of each process: Python and its libraries
 _GPU_RUNTIME = GIB  # a guess at CUDA's context and the allocator's gaps
 _ANY_SIZE = 1 << 24  # pixels
 _REASON_STEPS = 32  # sampled in one call
@@ -87,8 +87,8 @@ def phases(recipe: Recipe, skeletons: Mapping[str, Any], cpu: bool) -> dict[str,
     state |= {"teachers and judges": _beside(recipe, skeletons, cpu), "runtime": runtime}
     if not (sharded or recipe.asynchronous):
         found = {phase: _joined(state, parts) for phase, parts in (("update", update), ("sampling", sampling)) if parts}
-        loading = {"weights": own.weights(), "mapped files": own.export_bytes, "runtime": runtime}
-        return found | ({"loading": loading} if cpu and own.weights() > own.export_bytes + trained else {})
+        # The export is read back on the CPU. Loading takes about as much.
+        return found | ({"export": _joined(state, {"mapped files": own.export_bytes})} if cpu else {})
     # The driver's copy samples during the update, or in another process, whose allocator keeps what it frees.
     return {"update": _joined({"second copy": own.weights() * (cpu or not served)}, state, update, sampling)}
 
