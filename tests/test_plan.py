@@ -11,6 +11,7 @@ import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import CONFIG_MAPPING
 from typer.testing import CliRunner
 
 from tapwise.cli.commands import app
@@ -137,6 +138,15 @@ def test_weights_are_those_of_a_loaded_model(family, tmp_path):
     assert counted.weights() == sum(weight.nbytes for weight in vlm.model.parameters())
     assert counted.trained == sum(weight.numel() for weight in vlm.trainable.values())
     assert plan("rl.toml", {"model.path": settings.path})["fits"]
+
+
+def test_other_families_get_an_answer_or_a_reason():
+    for family in ("internvl", "blip-2", "llama"):
+        CONFIG_MAPPING[family]().save_pretrained(family)
+    assert plan("rl.toml", {"model.path": "internvl"})["peak_gib"] > 1
+    for family, words in (("blip-2", "cannot be counted"), ("llama", "no vision-language model")):
+        with pytest.raises(TapwiseError, match=words):
+            plan("rl.toml", {"model.path": family})
 
 
 class Allocations(TorchDispatchMode):

@@ -6,6 +6,7 @@ Activations are those of the uncompiled code, to which every quick path may fall
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -35,7 +36,12 @@ def _linears(module: nn.Module) -> list[nn.Linear]:
 class Footprint:
     def __init__(self, model: Any, settings: ModelSettings, cpu: bool, trains: bool = True) -> None:
         self.model, self.settings, self._cpu = model, settings, cpu
-        self._text, self._vision = model.config.get_text_config(), model.config.vision_config
+        self._text = model.config.get_text_config()
+        self._vision: Any = getattr(model.config, "vision_config", None)
+        if not (hasattr(model.get_decoder(), "layers") and hasattr(self._vision, "patch_size")):
+            raise ConfigError(
+                f"the memory of a {model.config.model_type} cannot be counted: it is built unlike the others"
+            )
         self._layers = list(model.get_decoder().layers)
         bf16 = settings.precision == "bf16" or (settings.precision == "auto" and not cpu)
         self._number = 2 if bf16 else FP32
@@ -95,7 +101,7 @@ class Footprint:
             convolution = (FP32 + self._full * net.conv_kernel_size * number) * net.conv_dim
             kept, passing = rule + convolution + (4 * FP32 + number) * net.value_dim, rule + 4 * number * net.conv_dim
         else:
-            normed = (query + key) * hasattr(layer.self_attn, "q_norm")
+            normed = (query + key) * hasattr(getattr(layer, "self_attn", None), "q_norm")
             gated = 2 * number * query * hasattr(self._text, "linear_num_key_heads")
             kept = FP32 * (1 + self._full) * normed + number * (padding * 2 * (query + key) + query) + gated
             passing = 3 * FP32 * (query + key)
@@ -108,10 +114,10 @@ class Footprint:
         """The tower's patches in so many tokens and images, those of them in one call, and the bytes of one."""
         config, vision = self.model.config, self._vision
         merge = getattr(config, "scale_factor", None) or getattr(vision, "spatial_merge_size", 1)
-        each = self.settings.max_prompt_tokens * merge**2
+        each, area = self.settings.max_prompt_tokens * merge**2, np.broadcast_to(vision.patch_size, 2).prod().item()
         if self.settings.tile_pixels or hasattr(vision, "spatial_merge_size"):  # other towers choose their own size
-            each = min(each, (self.settings.tile_pixels or pixels**0.5) ** 2 / vision.patch_size**2)
-        size = FP32 * 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
+            each = min(each, ((self.settings.tile_pixels or 0) ** 2 or pixels) / area)
+        size = FP32 * 3 * getattr(vision, "temporal_patch_size", 1) * area
         count = min(tokens * merge**2, images * each)
         return count, min(count, max(each, BATCH_BYTES / size)) if self._fast else count, size
 

@@ -112,6 +112,8 @@ def advise(recipe: Recipe, skeletons: Mapping[str, Any], cpu: bool, room: float)
     for change in chosen[::-1]:
         if after(rest := [one for one in chosen if one is not change]) <= goal:
             chosen = rest
-    for i in range(len(chosen)):  # the greatest saving first
-        chosen[i:] = sorted(chosen[i:], key=lambda change, done=chosen[:i]: after([*done, change]))
-    return [(change, after(chosen[: i + 1])) for i, change in enumerate(chosen)]
+    steps: list[Change] = []
+    while chosen:  # the greatest saving first
+        steps.append(min(chosen, key=lambda change: after([*steps, change])))
+        chosen.remove(steps[-1])
+    return [(change, after(steps[: i + 1])) for i, change in enumerate(steps)]
