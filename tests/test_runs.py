@@ -142,7 +142,7 @@ def test_fused_parts_trace_whole_and_give_the_plain_paths_gradient(tiny_model, f
     assert len(compiled) >= 3 and all(switch.on for switch in compiled)
     traced = len(graphs)
     Learner(vlm, Objective()).backward(deep_samples())
-    assert 0 < traced == len(graphs)  # other lengths need no other graph
+    assert 0 < traced == len(graphs) < 25  # other layers and lengths need no other graph
 
 
 def test_a_split_does_not_part_a_group_that_fits():

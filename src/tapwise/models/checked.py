@@ -34,7 +34,7 @@ class Switch:
         self.name, self.on = name, on
 
     @contextmanager
-    def trying(self, failures: type[Exception] = Exception) -> Iterator[None]:
+    def trying(self, failures: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
         """Compilers and kernels raise all kinds. A lack of memory is not their failure."""
         try:
             yield
@@ -60,7 +60,8 @@ class Checked(Switch):
                     require_close(*(_results(one, arguments, learning) for one in (self._quick, self._plain)))
                     self._passed.add(learning)
         if self.on:
-            with self.trying(torch._dynamo.exc.TorchDynamoException):  # a new shape is compiled anew
+            errors = torch._dynamo.exc
+            with self.trying((errors.TorchDynamoException, errors.FailOnRecompileLimitHit)):  # for a new shape
                 return self._quick(*arguments)
         return self._plain(*arguments)
 
@@ -74,6 +75,6 @@ def _results(function: Callable[..., Any], arguments: Sequence[Any], learning: b
         if not learning:
             return outputs
         generator = torch.Generator(outputs[0].device).manual_seed(0)
-        loss = sum((one * torch.randn(one.shape, generator=generator, device=one.device)).sum() for one in outputs)
+        weights = [torch.randn(one.shape, generator=generator, device=one.device).to(one) for one in outputs]
         inputs = [one for one in copies if getattr(one, "requires_grad", False)]
-        return [*(one.detach() for one in outputs), *torch.autograd.grad(loss, inputs)]
+        return [*(one.detach() for one in outputs), *torch.autograd.grad(outputs, inputs, weights)]

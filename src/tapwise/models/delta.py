@@ -74,7 +74,8 @@ def _fla_rule(*inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _convolve(weight: Tensor, *taps: Tensor) -> Tensor:
-    return functional.silu(sum(tap * weight[:, 0, i].float() for i, tap in enumerate(taps))).to(taps[0].dtype)
+    first, *rest = (tap * weight[:, 0, i].float() for i, tap in enumerate(taps))
+    return functional.silu(sum(rest, first)).to(taps[0].dtype)
 
 
 class DeltaNet:

@@ -15,13 +15,13 @@ from tapwise.models.delta import CHUNK, DeltaNet
 from tapwise.models.tree import Tree
 
 
-def attend_last(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """Causal attention for a sequence's last tokens, from [1, heads, tokens, width]. On a GPU no mask is built."""
-    count, length = query.shape[2], key.shape[2]
+def attend_last(query: Tensor, pair: Tensor, scale: float | None) -> Tensor:
+    """Causal attention for a sequence's last tokens, given its keys and values as [2, key heads, tokens, width]."""
+    (key, value), count, length = pair.split(1), query.shape[2], pair.shape[2]
     if count == length:
         return functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-    if query.is_cuda:
-        mask = causal_lower_right(count, length)
+    if query.is_cuda:  # flash attention needs no mask for it
+        mask: Tensor = causal_lower_right(count, length)
     else:
         mask = query.new_full((count, length), -torch.inf).triu_(length - count + 1)
     return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
@@ -79,7 +79,7 @@ class Runs:
         seen, outputs = list[Tensor](), []
         for run, own, pair in zip(self.runs, queries, pairs, strict=True):
             seen.append(torch.cat([seen[run.parent], pair], 2) if run.parent >= 0 else pair)
-            outputs.append(attend_last(own, *seen[-1].split(1), scale).transpose(1, 2))
+            outputs.append(attend_last(own, seen[-1], scale).transpose(1, 2))
         return torch.cat(outputs, 1).index_select(1, places)
 
     @cached_property

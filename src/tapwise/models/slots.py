@@ -122,7 +122,7 @@ class Prefill:
         for piece, own, new in zip(self.pieces, queries, news, strict=True):
             for slot in piece.slots:
                 pairs[:, slot, :, piece.start : piece.end] = new
-            outputs.append(attend_last(own, *pairs[:, piece.slots[0], :, : piece.end].split(1), scale))
+            outputs.append(attend_last(own, pairs[:, piece.slots[0], :, : piece.end], scale))
         return torch.cat(outputs, 2).transpose(1, 2)
 
     def recur(self, net: DeltaNet, mixed: Tensor, decay: Tensor, beta: Tensor) -> Tensor:

@@ -139,6 +139,7 @@ class Graphs(Switch):
                     require_close([_undone(replay, rows)], [_undone(step, rows)])
                     self._passed = True
                 return replay
+            torch.clear_autocast_cache()  # a cast that a failed capture cached was never computed
         return step
 
 
