@@ -2,13 +2,18 @@
 
 import json
 import logging
+import os
 import random
 import string
+import subprocess
+import sys
+from subprocess import PIPE
 
 import pytest
 
 from tapwise.core import ConfigError
 from tapwise.core.redaction import MASK, hiding, redact, secrets_in
+from tapwise.engines import keeper
 from tapwise.envs.sim import SimEnv
 from tapwise.training import train
 from tapwise.training.recipe import BUILT_IN, load_recipe
@@ -72,3 +77,11 @@ def test_a_run_writes_no_key_and_resumes_with_new_ones(tmp_path, caplog):
     assert set(summary["changes"][0]["settings"]) == {"rl.updates", "rollout.command"}
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()]
     assert "connecting to" in caplog.text and "swordfish" not in caplog.text + json.dumps(summary)
+
+
+def test_a_launched_server_that_prints_its_arguments_logs_no_key():
+    server = [sys.executable, "-c", "import sys; print(sys.argv)", "--api-key", "swordfish", "--hf-token=marlin"]
+    command, env = [sys.executable, "-m", keeper.__name__, "MINE", *server], os.environ | {"MINE": "generated"}
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, text=True) as process:
+        logged = process.stderr.read()
+    assert "--api-key" in logged and "swordfish" not in logged and "marlin" not in logged

@@ -51,7 +51,7 @@ def _walk(value: Any, hide: Callable[[str], str], secret: bool = False) -> Any:
         items, flagged = [], False  # a flag's values run up to the next flag
         for before, item in zip([None, *value], value, strict=False):
             if re.fullmatch(r"--?[A-Za-z][\w.-]*", str(before)):
-                flagged = _is_secret(before)
+                flagged = _is_secret(str(before))
             flagged = flagged and not str(item).startswith("--")
             items.append(_walk(item, hide, secret or flagged))
         return items
