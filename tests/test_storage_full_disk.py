@@ -94,7 +94,8 @@ def test_the_command_explains_a_checkpoint_that_the_system_refuses(command, tmp_
         "sys.dont_write_bytecode = True;"  # Python would keep bytecode that the limit had cut short
     )
     said = command("train", "smoke", *sets, out=tmp_path, status=1, code=limit + MAIN)
-    assert said.endswith(f"error: cannot write {tmp_path}/checkpoints/1-sft-0000000: File too large. {ADVICE}\n")
+    path = tmp_path / "checkpoints/1-sft-0000000/model.safetensors"
+    assert said.endswith(f"error: cannot write {path}: File too large. {ADVICE}\n")
     assert not list((tmp_path / "checkpoints").iterdir())
 
 
