@@ -4,6 +4,7 @@ Three sides take turns, each in a process of its own:
   old      that commit's code, from `git archive`, whose window of 4 screenshots slides
   sliding  this code with the same prompts
   blocks   this code with `dialect.history_block`: 4 to 7 screenshots in view, so never fewer than the others
+With `--images 10` all three see the same screenshots: every one so far.
 
 A turn samples a reply at each step of a group of episodes, then takes the reference pass and one update under LoRA 16.
 All sides keep their defaults, but for the limits on prompts and replies. The episodes are the first steps of long tasks
@@ -37,7 +38,7 @@ from typing import Any
 
 import torch
 from options import positive
-from random_qwen import SCALED, screen_of, write_model
+from random_qwen import SCALED, screen_of, system_prompt_of, write_model
 from rich.console import Console
 from rich.table import Table
 
@@ -85,6 +86,9 @@ def old_source(commit: str, folder: Path) -> Path:
 @contextmanager
 def worker(name: str, source: Path, settings: Result) -> Iterator[Callable[[Group], Result]]:
     command = [sys.executable, str(Path(__file__).with_name("episodes_side.py")), json.dumps(settings)]
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    if name == "old":
+        environment.pop("OMP_WAIT_POLICY", None)  # which importing this code has set
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
     def turn(group: Group) -> Result:
@@ -95,7 +99,7 @@ def worker(name: str, source: Path, settings: Result) -> Iterator[Callable[[Grou
             sys.exit(f"The {name} side did not import tapwise from {source}.")
         return result
 
-    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(source)}, **pipes) as process:
+    with subprocess.Popen(command, env=environment, **pipes) as process:
         try:
             yield turn
         finally:
@@ -134,15 +138,15 @@ def summary(turns: list[dict[str, Result]]) -> Result:
 
 
 def measure(family: str, groups: list[Group], old: Path, options: argparse.Namespace, scratch: Path) -> Result:
-    new, most = Path(tapwise.__file__).parents[1], options.window + options.block - 1
+    new, most = Path(tapwise.__file__).parents[1], options.images + options.block - 1
     model = {"path": write_model(family, options.size, scratch / family, options.device), "device": options.device}
     model |= {"lora_rank": 16, "max_reply_tokens": options.reply_tokens}
     torch.cuda.empty_cache()
-    # The tokenizer takes most words a letter at a time, so this is as long as the real prompt is, in proportion.
-    shared = {"system_prompt": ("Operate the phone. " * 12)[: 200 // SCALED.get(options.size, 1)]}
+    shared = {"system_prompt": system_prompt_of(options.size)}
     usual = DialectSettings().max_pixels
     share = min(1, math.prod(screen_of(options.size)) / usual) if options.scale_batches else None
-    sliding, blocks = {"images": options.window}, {"images": most, "history_block": options.block, "history": 12}
+    sliding = {"images": options.images, "history": max(DialectSettings().history, options.images - 1)}
+    blocks = {"images": most, "history_block": options.block, "history": max(STEPS, most)}
     plans, turns = {"old": (old, sliding), "sliding": (new, sliding), "blocks": (new, blocks)}, []
     with ExitStack() as stack:
         sides = {}
@@ -181,7 +185,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--quick", action="store_true", help="qwen3-vl, once, with groups of 4")
     add("--repeats", type=positive, help="by default 2, each with another task")
     add("--group", type=positive, help="by default 8")
-    add("--window", type=positive, default=4, help="screenshots in the sliding window, and the fewest with blocks")
+    add("--images", type=positive, default=4, help="screenshots in the sliding window, and the fewest with blocks")
     add("--block", type=positive, default=4, help="screenshots that are dropped at once")
     add("--reply-tokens", type=positive, help="by default 32 on the CPU, and 64 on CUDA")
     add("--scale-batches", action="store_true", help="shrink each side's default batches as the screenshots are")

@@ -59,7 +59,10 @@ def run_part(script: Path, job: Result, deadline: float) -> Result:
     result, seconds = {"errors": {}}, max(0, deadline - time.monotonic())
     print(f"{script.stem} {job['family']}: at most {seconds:.0f} s", file=sys.stderr, flush=True)
     command = [sys.executable, str(script), json.dumps(job | {"notes": str(notes)})]
-    with psutil.Popen(command, stdout=sys.__stderr__, env=os.environ | OFFLINE) as process:
+    environment = os.environ | OFFLINE
+    if script.stem == "gpu_trl":
+        environment.pop("OMP_WAIT_POLICY", None)  # which importing tapwise has set
+    with psutil.Popen(command, stdout=sys.__stderr__, env=environment) as process:
         try:
             if code := process.wait(seconds):
                 result["errors"][script.name] = f"it ended with exit code {int(code)}"

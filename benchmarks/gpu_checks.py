@@ -54,7 +54,7 @@ def run(model: dict[str, Any], out: Path, updates: int, tiny: bool) -> dict[str,
     recipe = out.with_suffix(".toml")
     recipe.write_text('stages = ["sft", "rl"]\n')
     settings = {f"model.{key}": value for key, value in model.items()} | {
-        "model.max_reply_tokens": 16,
+        "model.max_reply_tokens": 32,
         "model.activation_checkpointing": True,
         "dialect.max_pixels": WIDTH * HEIGHT,
         "env.name": "random_qwen:CoinEnv",

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from random_qwen import HEIGHT, SCALED, WIDTH, screen_of, write_model
+from random_qwen import HEIGHT, WIDTH, screen_of, system_prompt_of, write_model
 from update_batches import screens
 
 from tapwise.core import Observation, Screenshot
@@ -71,8 +71,7 @@ class Job:
 
     def batches(self) -> list[list[Prompt]]:
         """Each step's prompts, on screens of its own that are not yet hashed. All have one length, so nobody pads."""
-        system = "Operate the phone. " * (12 // SCALED.get(self.size, 1))  # about as many tokens as the real one
-        dialect = make_dialect(DialectSettings(system_prompt=system, max_pixels=WIDTH * HEIGHT))
+        dialect = make_dialect(DialectSettings(system_prompt=system_prompt_of(self.size), max_pixels=WIDTH * HEIGHT))
         shown = islice(screens(), self.steps * self.screens)
         images = [one.screenshot.image().resize(screen_of(self.size)) for one in shown]
         prompts = [dialect.prompt(Observation("Call Ada", Screenshot(image)), []) for image in images]

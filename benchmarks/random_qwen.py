@@ -1,6 +1,6 @@
 """Qwen models with random weights, at their published sizes or scaled down. Nothing is downloaded.
 
-They have the pocket model's tokenizer. A scaled model keeps the size of its heads and the order of its layers. Its
+Their tokenizers spell most words out. A scaled model keeps the size of its heads and the order of its layers. Its
 screenshots lose tokens as it loses width, and its vocabulary shrinks, so that attention and the head keep their shares.
 """
 
@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForImageTextToText, AutoTokenizer
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoModelForImageTextToText, AutoTokenizer, Qwen3_5Tokenizer
 from transformers.utils import logging
 
 from tapwise.core import Observation, Reply
@@ -36,9 +37,25 @@ def usual_size(family: str) -> str:
     return next(iter(RELEASED[family]))
 
 
+def tokenizer_of(family: str) -> Any:
+    """The pocket model's. transformers reads any Qwen3.5's as byte-level, and would drop most of that one's text."""
+    pocket = AutoTokenizer.from_pretrained(POCKET)
+    if family != "qwen3.5":
+        return pocket
+    special = [token.content for token in pocket.added_tokens_decoder.values() if token.content.startswith("<|")]
+    vocabulary = {piece: i for i, piece in enumerate(special + sorted(ByteLevel.alphabet()))}
+    ends = dict.fromkeys(("eos_token", "pad_token", "unk_token"), pocket.eos_token)
+    return Qwen3_5Tokenizer(vocabulary, [], extra_special_tokens=special, chat_template=pocket.chat_template, **ends)
+
+
+def system_prompt_of(size: str) -> str:
+    """With these tokenizers it is about as long as the real one, and shrinks as a screenshot does."""
+    return ("Operate the phone. " * 11)[: 200 // SCALED.get(size, 1)]
+
+
 def config_of(family: str, size: str) -> Any:
     config = released_config(RELEASED[family][usual_size(family) if size in SCALED else size])
-    tokenizer, values = AutoTokenizer.from_pretrained(POCKET), config.to_dict()
+    tokenizer, values = tokenizer_of(family), config.to_dict()
     text, tower = values["text_config"], values["vision_config"]
     if narrower := SCALED.get(size):
         shallower = text["num_hidden_layers"] // _LAYERS
@@ -72,7 +89,7 @@ def write_model(family: str, size: str, folder: Path, device: str) -> str:
         if name.endswith("A_log"):  # or a delta net would forget at once, and a wrong state would not show
             weight.data.fill_(-4)
     model.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(POCKET).save_pretrained(folder)
+    tokenizer_of(family).save_pretrained(folder)
     pixels = {"shortest_edge": 4096, "longest_edge": 1 << 22 if width == WIDTH else width * height}
     kinds = ("Qwen2_5_VL", "Qwen2VL") if family == "qwen2.5-vl" else ("Qwen3VL", "Qwen3VL")
     shared = {"processor_class": f"{kinds[0]}Processor", "patch_size": config.vision_config.patch_size, "size": pixels}

@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 
 import torch
 from options import positive
-from random_qwen import LIMITS, RELEASED, SCALED, SIZES, usual_size, write_model
+from random_qwen import LIMITS, RELEASED, SCALED, SIZES, system_prompt_of, usual_size, write_model
 from rich.console import Console
 from rich.table import Table
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -195,7 +195,9 @@ def measure(options: argparse.Namespace, scratch: Path) -> Result:
     vlm = load(options, path, fast=True)
     bench, writer, source = Bench(load(options, path, fast=False), vlm, options), Writer(vlm.encoder), screens()
     if "screen" in options.rows:
-        rows["screen"] = bench.compare("screen", writer.one_screen(next(source), options.group), 3)
+        own = {"tree": False, "system_prompt": system_prompt_of(options.size)} if family else {}
+        prompt = dialect_of("tapwise", **own).prompt(next(source), [])
+        rows["screen"] = bench.compare("screen", writer.group(prompt, options.group), 3)
     for kind in (kind for kind in RECIPES if any(row.partition(":")[0] == kind for row in options.rows)):
         policy = options.policy or partly_trained(scratch / "policy")
         played = play(kind, policy, options.group, scratch / kind)

@@ -37,10 +37,10 @@ _LEAST_WORDS = 4
 Played = tuple[list[Sample], list[Episode]]
 
 
-def dialect_of(name: str) -> Dialect:
+def dialect_of(name: str, **changes: object) -> Dialect:
     """With the UI tree, a native prompt has about 300 tokens. The others keep their defaults."""
     own = {"tree": True, "max_pixels": WIDTH * HEIGHT} if name == "tapwise" else {}
-    return make_dialect(DialectSettings(name=name, **own))
+    return make_dialect(DialectSettings(name=name, **own | changes))
 
 
 def screens() -> Iterator[Observation]:

@@ -1,5 +1,6 @@
 """The two sides of vs_trl.py. Each runs in a process of its own, and answers every batch with one measured step."""
 
+import os
 import resource
 import sys
 import tempfile
@@ -134,6 +135,9 @@ def run_tapwise(setup: Setup, pipe: Connection) -> None:
 
 def run_trl(setup: Setup, pipe: Connection) -> None:
     """One `train()` call in which every epoch is a single step on the batch that has just arrived."""
+    os.environ.pop("OMP_WAIT_POLICY", None)  # which importing tapwise has set. torch reads it when it is loaded
+    assert "torch" not in sys.modules
+
     import pyarrow
     import torch
     import transformers

@@ -3,6 +3,7 @@
 import importlib
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def merged(job):
 
 
 def test_the_checks_train_resume_and_export(module, job):
-    module("gpu_checks").main(job)
+    module("gpu_checks").main(replace(job, family="qwen3.5"))
     gradients, run = notes(job)
     assert gradients["checks"] | run["checks"] == dict.fromkeys(["gradients", "sft", "rl", "resume", "export"], True)
     assert 0 < gradients["fast_to_fp32"] < 0.1

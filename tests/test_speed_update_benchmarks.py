@@ -27,6 +27,12 @@ def test_the_update_benchmark_gives_both_paths_the_same_work(benchmark_module, c
     assert result["grad_norm_difference"] < 1e-3 and 1.2 < result["rows"]["screen"]["counted_ratio"] < 2
 
 
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "qwen3.5"])
+def test_a_random_models_tokenizer_loses_no_text(benchmark_module, tmp_path, family):
+    encoder = load(benchmark_module("random_qwen").write_model(family, "tiny", tmp_path, "cpu")).encoder
+    assert encoder.decode_reply(encoder.encode_reply("Text Julia: click(12,7)")) == "Text Julia: click(12,7)"
+
+
 @pytest.mark.parametrize("size", ["quarter", "eighth"])
 def test_a_scaled_hybrid_keeps_its_proportions(benchmark_module, size):
     small, whole = (benchmark_module("random_qwen").config_of("qwen3.5", one).text_config for one in (size, "4b"))
