@@ -43,6 +43,7 @@ from tapwise.core.types import Sample
 from tapwise.learner.learner import Learner, Objective
 from tapwise.models.settings import ModelSettings
 from tapwise.models.shared import SharedPath
+from tapwise.models.tower import project_patches
 from tapwise.models.vlm import Vlm
 
 DIALECTS = ("tapwise", "ui-s1", "mobilerl")
@@ -181,6 +182,8 @@ def load(options: argparse.Namespace, path: str, fast: bool) -> Vlm:
     rank = 16 * (options.device == "cuda") if options.lora_rank is None else options.lora_rank
     settings |= {"device": options.device, "lora_rank": rank, "flex_attention": not options.no_flex}
     vlm = Vlm(ModelSettings(path=path, fast_path=fast, **settings))
+    if not fast:  # the stock convolution can take seconds on a GPU, which is no gain of sharing
+        project_patches(vlm.model)
     if fast and not isinstance(vlm.path, SharedPath):
         sys.exit(f"{path} has no fast path to time.")
     for layers in [module for module in vlm.model.modules() if isinstance(module, torch.nn.ModuleList)]:

@@ -3,11 +3,15 @@
 import json
 import shutil
 
+import chat_templates
 import pytest
 import released
 import torch
+import transformers
 from checkpoint_shards import copy_all_but_weights
 from checkpoint_shards import load as stock
+from jinja2 import Environment
+from jinja2.meta import find_undeclared_variables
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from test_checkpoint import edit_json, edit_tensors, logits, randomise, tensors
@@ -20,6 +24,8 @@ from tapwise.interop.checkpoints.merge import merge_checkpoint
 from tapwise.interop.checkpoints.reading import Source
 from tapwise.models import folders
 from tapwise.models.rounding import rounded
+from tapwise.policies import load_policy
+from tapwise.policies.settings import PolicyOptions
 from tapwise.server.weights import Adapter, read_weights
 from tapwise.training import train
 from tapwise.training.export import check_export
@@ -276,3 +282,28 @@ def test_a_published_adapter_has_the_layers_that_its_engine_adapts(tiny_model, t
         torch.testing.assert_close(logprobs(served, samples()), logprobs(vlm, samples()), rtol=0, atol=1e-4)
     partial = trained(tiny_model("qwen3_5"), lora_rank=2, lora_targets=["up_proj"])
     assert bool(Publisher(partial, tmp_path, False, False, sglang).publish().base) != sglang
+
+
+@pytest.mark.parametrize(("name", "thinking"), [("qwen3.5-think", False), ("can-think", True)])
+def test_other_programs_prompt_and_stop_an_export_as_it_trained(tiny_model, tmp_path, name, thinking):
+    base = chat_templates.folders(tiny_model, tmp_path)(name)
+    keys = {"model.path": str(base), "model.lora_rank": 2, "dialect.thinking": thinking}
+    keys |= {"stages": ["sft"], "data.demonstrations": 1, "sft.epochs": 1, "eval.live": False}
+    keys |= {"model.max_prompt_tokens": 200, "model.max_reply_tokens": 48, "model.micro_batch_tokens": 240}
+    train("smoke", run := tmp_path / "run", keys | {"dialect.system_prompt": ""})
+    tokenizer, chat = transformers.AutoTokenizer.from_pretrained(run / "model"), [{"role": "user", "content": "?"}]
+
+    def opens_a_thought(**switch):
+        return (
+            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **switch)[-8:]
+            == "<think>\n"
+        )
+
+    assert opens_a_thought() == thinking != opens_a_thought(enable_thinking=not thinking)
+    # vLLM passes on only those arguments that a template reads and does not define.
+    assert "enable_thinking" in find_undeclared_variables(Environment().parse(tokenizer.chat_template))
+    ends = transformers.GenerationConfig.from_pretrained(run / "model").eos_token_id
+    assert chat_templates.weightless(base).encoder.end_id in (ends if isinstance(ends, list) else [ends])
+    policy = load_policy(str(run), options=PolicyOptions(quantize="4bit"))
+    assert policy.dialect.settings.thinking == thinking
+    assert type(policy._vlm.model.get_decoder().layers[0].mlp.up_proj).__name__ == "Linear4bit"

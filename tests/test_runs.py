@@ -15,6 +15,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
 from tapwise.core.types import Message, Sample
 from tapwise.learner.learner import Learner, Objective
+from tapwise.learner.memory import rehearse
 from tapwise.models import delta, runs, shared, tree
 from tapwise.models.settings import ModelSettings
 from tapwise.models.shared import SharedPath
@@ -101,29 +102,32 @@ def test_released_folders_sample_and_score_as_the_stock_model(name):
         assert logprobs(vlm, batch).tolist() == pytest.approx([x for one in sampled for x in one.logprobs], abs=1e-4)
 
 
-@pytest.mark.parametrize("fault", [None, "raises", "backward", "disagrees"])
+@pytest.mark.parametrize("fault", [None, "raises", "backward", "ignores the state"])
 def test_flas_kernel_is_used_if_it_works(tiny_model, monkeypatch, caplog, fault):
     """The stand-in has fla-core 0.6's signature. On some GPUs the real one raises in its backward pass alone."""
-    calls = []
 
     def kernel(q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, **options):
         assert options == {"use_qk_l2norm_in_kernel": True} and output_final_state
-        calls.append(1 / (fault != "raises"))
-        output, state = stock_rule(q, k, v, g, beta, initial_state)
-        output = output * (2 if fault == "disagrees" else 1)
+        assert fault != "raises"
+        output, state = stock_rule(q, k, v, g, beta, initial_state * (fault != "ignores the state"))
         if fault == "backward" and output.requires_grad:
             output.register_hook(lambda _: 1 / 0)
         return output, state
 
     module = types.SimpleNamespace(chunk_gated_delta_rule=kernel)
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", module)
-    vlm = load(tiny_model("qwen3_5"), activation_checkpointing=True)
+    vlm = load(tiny_model("qwen3_5"), activation_checkpointing=True, max_prompt_tokens=250, micro_batch_tokens=600)
     (rule,) = [switch for switch in vlm.path.switches if switch.name == "flash-linear-attention"]
     assert not rule.on
     rule.on = True
-    monkeypatch.setattr("test_fast_path.samples", deep_samples)
-    assert_same_gradient(gradient(vlm), gradient(load(tiny_model("qwen3_5"))))
-    assert calls or fault == "raises"
+    rehearse(vlm, deep_samples()[0].prompt, reference=False)
+    plain = load(tiny_model("qwen3_5"))
+    for one in (vlm, plain):
+        learner = Learner(one, Objective())
+        for _ in range(3):  # the last takes the kernel, if it has passed
+            learner.backward(deep_samples())
+    assert_same_gradient(*({name: weight.grad for name, weight in one.trainable.items()} for one in (vlm, plain)))
+    assert rule._trusted or fault
     assert rule.on == (not fault) and caplog.text.count("going on without flash-linear-attention") == bool(fault)
 
 
@@ -141,8 +145,12 @@ def test_fused_parts_trace_whole_and_give_the_plain_paths_gradient(tiny_model, f
     compiled = [switch for switch in vlm.path.switches if switch.name.startswith("compiling")]
     assert len(compiled) >= 3 and all(switch.on for switch in compiled)
     traced = len(graphs)
-    Learner(vlm, Objective()).backward(deep_samples())
-    assert 0 < traced == len(graphs) < 25  # other layers and lengths need no other graph
+    learner = Learner(vlm, Objective())
+    for _ in range(2):
+        learner.backward(deep_samples())
+    assert (
+        any(switch._trusted for switch in compiled) and 0 < traced == len(graphs) < 25
+    )  # other layers and lengths need no other graph
 
 
 def test_a_split_does_not_part_a_group_that_fits():

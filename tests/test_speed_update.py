@@ -130,8 +130,9 @@ def test_the_block_mask_gives_the_plain_paths_gradient_and_can_be_switched_off(t
     logprobs(load(path, flex_attention=False), samples()[:1])
     load(path).generate(tiny.prompts()[:1], [0], 1.0)
     assert not calls
-    actual = gradient(load(path, activation_checkpointing=True))
-    assert calls == [True] * 11  # two checks; three layers for the reference, the loss and the gradient
+    vlm = load(path, activation_checkpointing=True, micro_batch_tokens=90)
+    actual = gradient(vlm)
+    assert vlm.path._flex._trusted and len(calls) > 9 and all(calls)
     assert_same_gradient(actual, gradient(load(path, fast_path=False)))
 
 

@@ -107,7 +107,7 @@ def test_what_4bit_cannot_do_is_refused(tiny_model, monkeypatch, tmp_path):
     with pytest.raises(ConfigError, match="is quantised"):
         load(str(folder))
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(ConfigError, match=r"tapwise\[quantize\]"):
+    with pytest.raises(ConfigError, match=r'pip install "bitsandbytes>='):
         load(tiny_model("qwen3_vl"), quantize="4bit", lora_rank=2)
 
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from tapwise.core import ConfigError
 from tapwise.core.web import listen
 from tapwise.server.access import KEY_VARIABLE, TOKEN_VARIABLE, Access
 
@@ -26,6 +27,7 @@ def serve(
     model_name: Annotated[str | None, Option(help="What clients call it. By default, MODEL as given.")] = None,
     max_prompt_tokens: _Limit = None,
     max_reply_tokens: _Limit = None,
+    quantize: Annotated[str | None, Option(help="`4bit` holds the decoder in NF4.")] = None,
     allow_reload: Annotated[
         bool, Option("--allow-reload", help=f"Open the control routes to whoever sends {TOKEN_VARIABLE}.")
     ] = False,
@@ -33,8 +35,10 @@ def serve(
     """Serve a model to OpenAI, vLLM and SGLang clients, until Ctrl-C."""
     from tapwise.models.settings import ModelSettings
 
+    if quantize and allow_reload:
+        raise ConfigError("quantised weights cannot be reloaded: leave out --quantize or --allow-reload")
     access = Access.from_environment(host, allow_reload)
-    limits = {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens}
+    limits = {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens, "quantize": quantize}
     chosen = {"path": model, "device": device, "lora_rank": 0} | {key: value for key, value in limits.items() if value}
     ModelSettings.parse(chosen, "serve")
     with listen(host, port) as listener:

@@ -8,6 +8,7 @@ from tapwise.core.errors import ConfigError
 # As in pyproject.toml. They are named one by one, since no index has tapwise and the user may have no checkout.
 EXTRAS = {
     "miniwob": {"miniwob": ">=1.1", "playwright": ">=1.50"},
+    "quantize": {"bitsandbytes": ">=0.48"},
     "ray": {"ray": ">=2.61,<2.62"},
     "wandb": {"wandb": ">=0.32"},
 }

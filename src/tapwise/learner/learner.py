@@ -51,6 +51,7 @@ class Learner:
         self._parked = park(reference) if vlm.lean else None
         self._reference = self._parked.tensors if self._parked else {name: t.clone() for name, t in reference.items()}
         vlm.park_tower()
+        vlm.path.recheck()  # the memory rehearsal had no branches
         if critic := objective.critic:
             self._optimizer.add_param_group({"params": list(critic.parameters()), "lr": critic.lr})
             self._parameters |= dict(critic.named_parameters(_CRITIC))

@@ -11,6 +11,7 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.05  # of a tensor's norm. Rounding to bf16 gives about a tenth of it
+_CHECKS = 8  # calls of the learner: a delta net's first call has no state to go on from
 _RECOMPILES = 128  # of one function: for each padded length, module class, dtype and gradient mode
 
 
@@ -33,6 +34,12 @@ class Switch:
     def __init__(self, name: str, on: bool = True) -> None:
         self.name, self.on = name, on
 
+    def recheck(self) -> None:
+        """A stage begins, whose batches may be of a kind not yet seen."""
+
+    def settle(self) -> None:
+        """A pass of the learner begins."""
+
     @contextmanager
     def trying(self, failures: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
         """Compilers and kernels raise all kinds. A lack of memory is not their failure."""
@@ -46,35 +53,44 @@ class Switch:
 
 
 class Checked(Switch):
-    """Calls `quick`, once it has given the results and the gradients of `plain`. Both are pure functions."""
+    """Calls `quick`, once it has given the results and the gradients of `plain`. Both are pure functions.
+
+    The learner goes over to it only between two passes, since an activation checkpoint must repeat what ran.
+    """
 
     def __init__(self, name: str, quick: Callable[..., Any], plain: Callable[..., Any], on: bool = True) -> None:
         super().__init__(name, on)
-        self._quick, self._plain, self._passed = quick, plain, set[bool]()
+        self._quick, self._plain = quick, plain
+        self.recheck()
+
+    def recheck(self) -> None:
+        self._due, self._trusted = {False: 1, True: _CHECKS}, False  # by whether there are gradients
+
+    def settle(self) -> None:
+        self._trusted = not self._due[True]
 
     def __call__(self, *arguments: Any) -> Any:
-        if self.on:
-            learning = torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in arguments)
-            if learning not in self._passed:
-                with self.trying():
-                    require_close(*(_results(one, arguments, learning) for one in (self._quick, self._plain)))
-                    self._passed.add(learning)
-        if self.on:
+        learning = torch.is_grad_enabled()
+        if self.on and self._due[learning]:
+            with self.trying():
+                require_close(*(_results(one, arguments) for one in (self._quick, self._plain)))
+                self._due[learning] -= 1
+        if self.on and (self._trusted or not learning):
             errors = torch._dynamo.exc
             with self.trying((errors.TorchDynamoException, errors.FailOnRecompileLimitHit)):  # for a new shape
                 return self._quick(*arguments)
         return self._plain(*arguments)
 
 
-def _results(function: Callable[..., Any], arguments: Sequence[Any], learning: bool) -> list[Tensor]:
+def _results(function: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
     """The outputs and the inputs' gradients, apart from the caller's graph and from its activation checkpoint."""
     copies = [one.detach().requires_grad_(one.requires_grad) if isinstance(one, Tensor) else one for one in arguments]
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         result = function(*copies)
         outputs = list(result) if isinstance(result, tuple) else [result]
-        if not learning:
+        inputs = [one for one in copies if getattr(one, "requires_grad", False)]
+        if not (inputs and torch.is_grad_enabled()):
             return outputs
         generator = torch.Generator(outputs[0].device).manual_seed(0)
         weights = [torch.randn(one.shape, generator=generator, device=one.device).to(one) for one in outputs]
-        inputs = [one for one in copies if getattr(one, "requires_grad", False)]
         return [*(one.detach() for one in outputs), *torch.autograd.grad(outputs, inputs, weights)]

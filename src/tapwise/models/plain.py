@@ -33,7 +33,7 @@ class PlainPath(nn.Module):
     def forget(self) -> None:
         """This path keeps nothing between calls."""
 
-    forget_batched = forget_prompts = forget
+    forget_batched = forget_prompts = recheck = forget
 
     def forward(
         self, sequences: Sequence[Encoded], targets: Sequence[Sequence[int]], temperature: float

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from tapwise.core import ConfigError
+from tapwise.core.extras import require
 from tapwise.models.settings import ModelSettings
 
 
@@ -19,10 +20,7 @@ def check_quantizable(config: Any, settings: ModelSettings, trains: bool) -> Non
             f'model.quantize = "4bit" cannot shrink {settings.path}: '
             "its experts are most of its weights, and bitsandbytes does not quantise them"
         )
-    try:
-        import bitsandbytes  # noqa: F401
-    except ImportError:
-        raise ConfigError("model.quantize = \"4bit\" needs bitsandbytes: pip install 'tapwise[quantize]'") from None
+    require("quantize", 'model.quantize = "4bit"')
 
 
 def quantize(layers: nn.Module, device: torch.device, dtype: torch.dtype) -> None:

@@ -58,6 +58,10 @@ class SharedPath(nn.Module):
 
     split = staticmethod(tree.split)
 
+    def recheck(self) -> None:
+        for switch in self.switches:
+            switch.recheck()
+
     def forget(self) -> None:
         self.forget_batched()
         self.tower.alone.clear()
@@ -77,6 +81,8 @@ class SharedPath(nn.Module):
         A sequence is a prompt and its targets but the last.
         """
         self.forget_prompts()  # the learner needs their memory, and is about to outdate them
+        for switch in self.switches:
+            switch.settle()
         packed, device, short = Tree.of(sequences), self.model.device, self._short(sequences)
         runs = Runs(packed, device) if self._recurrent or self._flex.on or not short else None
         blocks: Attention = runs if runs and not short else Blocks.of(packed, device)

@@ -1,14 +1,14 @@
-"""Mends chat templates that take a list of parts from the user alone, as GLM-4.1V's does.
-
-vLLM's chat route makes every message's content a list, and such a template prints the others' as Python lists.
-"""
+"""Changes a saved model's chat template, so that other programs prompt the model as it was trained."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
+# GLM-4.1V's template takes a list of parts from the user alone. vLLM's chat route makes every message's content a list,
+# and such a template prints the others' as Python lists.
 JOIN_PARTS = """\
 {%- set joined = namespace(messages=[]) -%}
 {%- for m in messages -%}
@@ -32,10 +32,15 @@ def mended(template: str) -> str:
     return JOIN_PARTS + template if not _takes_parts(template) and _takes_parts(JOIN_PARTS + template) else template
 
 
-def mend_template(folder: Path) -> None:
+def with_thinking(thinking: bool, template: str) -> str:
+    """For a request that does not say."""
+    return f"{{%- set enable_thinking = enable_thinking | default({str(thinking).lower()}) -%}}\n{template}"
+
+
+def mend_template(folder: Path, change: Callable[[str], str] = mended) -> None:
     """In each file where a model's folder may keep it."""
     for path in [*folder.glob("chat_template.j*"), *folder.glob("tokenizer_config.json")]:
         text, plain = path.read_text(encoding="utf-8"), path.suffix != ".json"
         table = {"chat_template": text} if plain else json.loads(text)
-        if isinstance(old := table.get("chat_template"), str) and (new := mended(old)) != old:
+        if isinstance(old := table.get("chat_template"), str) and (new := change(old)) != old:
             path.write_text(new if plain else json.dumps(table | {"chat_template": new}, indent=2), encoding="utf-8")

@@ -29,6 +29,12 @@ class _PatchProjection(nn.Conv3d):
         return functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
 
 
+def project_patches(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if name.endswith("patch_embed.proj") and isinstance(module, nn.Conv3d):
+            module.__class__ = _PatchProjection
+
+
 def _rotate(pairs: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = (exact := pairs.float()).chunk(2, -1)
     return (exact * cos[:, None, None] + torch.cat([-second, first], -1) * sin[:, None, None]).to(pairs.dtype)
@@ -69,10 +75,9 @@ class Tower:
         self._model, self._reader, self._frozen = model, reader, frozen
         self.alone, self.batched = SizedCache[Tensor](FEATURE_BYTES), SizedCache[Tensor](FEATURE_BYTES)
         self._token_bytes, self.windows = 0, _Windows(kernels)
-        for name, module in model.named_modules():
-            if name.endswith("patch_embed.proj") and isinstance(module, nn.Conv3d):
-                module.__class__ = _PatchProjection
-            elif type(module).__name__.endswith("VisionAttention") and hasattr(module, "qkv"):
+        project_patches(model)
+        for module in model.modules():
+            if type(module).__name__.endswith("VisionAttention") and hasattr(module, "qkv"):
                 module.forward = partial(self.windows.forward, module)
 
     def tokens(self, image: Screenshot) -> int:

@@ -13,15 +13,18 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tapwise.core import ConfigError
+from tapwise.core.files import write_json
 from tapwise.core.types import Generation, Prompt
 from tapwise.models import folders
 from tapwise.models.encoder import Encoded, Encoder
+from tapwise.models.files import read_json
 from tapwise.models.lean import keep_only_products
 from tapwise.models.parking import Parked, park
 from tapwise.models.plain import PlainPath
 from tapwise.models.sampler import Sampler
 from tapwise.models.settings import ModelSettings
 from tapwise.models.shared import SharedPath, obstacle
+from tapwise.models.templates import mend_template, with_thinking
 from tapwise.models.thin import weights_first
 from tapwise.models.weights import ModelWeights
 
@@ -180,6 +183,16 @@ class Vlm:
         if self.settings.tile_pixels:
             (folder / "preprocessor_config.json").unlink(missing_ok=True)
             self.encoder.images.processor.to_json_file(folder / "processor_config.json")
+
+    def save_habits(self, folder: Path, thinking: bool | None) -> None:
+        """Make the thinking switch and the end token that it was trained with the defaults of a saved folder."""
+        if self.encoder.thinking(None) not in (None, thinking) and thinking is not None:
+            mend_template(folder, partial(with_thinking, thinking))
+        if (folder / "config.json").is_file():
+            ids = read_json(path) if (path := folder / "generation_config.json").is_file() else {}
+            ends = ids.get("eos_token_id", [])
+            if self.encoder.end_id not in (ends := ends if isinstance(ends, list) else [ends]):
+                write_json(path, ids | {"eos_token_id": [self.encoder.end_id, *ends]})
 
     def restore(self, folder: Path) -> None:
         """Take back the weights that `save` wrote. Frozen ones are left alone."""

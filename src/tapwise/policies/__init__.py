@@ -27,7 +27,7 @@ def load_policy(
 
     folder = find(name)
     dialect = choose_dialect(options.dialect, folder)
-    limits = options.model_dump(include={"max_prompt_tokens", "max_reply_tokens"}, exclude_none=True)
+    limits = options.model_dump(include={"max_prompt_tokens", "max_reply_tokens", "quantize"}, exclude_none=True)
     settings = ModelSettings.recorded(folder, "model").model_copy(update={"path": name, "device": device, **limits})
     vlm = Vlm(settings, folder=folder, trains=False)
     return LocalPolicy(vlm, dialect, temperature)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tapwise.core import ConfigError, Reply
@@ -46,10 +47,17 @@ def _sizes(dialect: Dialect, vlm: "Vlm") -> dict[str, int]:
 
 def fitted_prompt(vlm: "Vlm", dialect: Dialect, turn: Turn) -> Prompt:
     """The longest prompt within the model's budget or, if there is none, the shortest."""
-    for prompt in prompts(dialect, turn):
+    for dropped, prompt in enumerate(prompts(dialect, turn)):
         if vlm.encoder.length(prompt) <= vlm.settings.max_prompt_tokens:
+            if dropped:
+                _say_shortened(vlm.settings.max_prompt_tokens)
             break
     return prompt
+
+
+@cache
+def _say_shortened(limit: int) -> None:
+    log.warning("prompts lose their oldest steps and screenshots to fit max_prompt_tokens = %d", limit)
 
 
 class LocalPolicy:

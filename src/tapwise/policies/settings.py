@@ -1,7 +1,7 @@
 """How a named policy is prompted and reached."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -18,6 +18,8 @@ class PolicyOptions(Settings):
     """The oldest history is dropped until a prompt fits. Unset: a local model's own, or no limit for a server."""
     max_reply_tokens: int | None = Field(default=None, ge=1)
     """Sampling stops here. Unset: a local model's own, or 1024 for a server."""
+    quantize: Literal["4bit"] | None = None
+    """Hold a local model's decoder in 4 bits, as `model.quantize` does."""
     model_name: str | None = None
     """The model's name on its server. Unset: the only one that it lists."""
     api_key_env: str = Field(default="OPENAI_API_KEY", pattern=VARIABLE)

@@ -87,6 +87,6 @@ def _small(part: str | Screenshot) -> str | Screenshot:
 
 
 def _score(vlm: Vlm, prompt: Prompt) -> Tensor:
-    reply = vlm.encoder.encode_reply(_REPLY)
+    reply = vlm.encoder.encode_reply(_REPLY, prompt[-1].thinking)
     vlm.path.forget()
     return vlm.logprobs([vlm.encoder.encode(prompt).extended(reply[:-1])], [reply]).float().cpu()

@@ -73,7 +73,8 @@ class Context:
         self.record_model(folder)
 
     def record_model(self, folder: Path) -> None:
-        """The settings that evaluating it needs."""
+        """The settings that evaluating it needs, for tapwise and for other programs."""
+        self.vlm.save_habits(folder, self.dialect.settings.thinking)
         limits = self.recipe.model.model_dump(include={"max_prompt_tokens", "max_reply_tokens"})
         record_settings(folder, dialect=self.dialect.settings.model_dump(), model=limits)
 

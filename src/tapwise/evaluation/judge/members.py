@@ -83,7 +83,7 @@ class Local:
         self.name, self._weights, self._dialect = model.policy, weights_digest(folder), _dialect(model, folder)
         limits = {"max_prompt_tokens": MAX_PROMPT_TOKENS, "max_reply_tokens": MAX_REPLY_TOKENS}
         base = ModelSettings.recorded(folder, "model") if _trained(folder) else ModelSettings.parse(limits, "judge")
-        chosen = model.model_dump(include={*limits, "device", "tile_pixels"}, exclude_none=True)
+        chosen = model.model_dump(include={*limits, "device", "tile_pixels", "quantize"}, exclude_none=True)
         self._settings = base.model_copy(update={"path": model.policy, **chosen})
         self._thread = ThreadPoolExecutor(1)
 

@@ -33,6 +33,11 @@ def _linears(module: nn.Module) -> list[nn.Linear]:
     return [one for one in module.modules() if isinstance(one, nn.Linear)]
 
 
+def _has_bf16() -> bool:
+    """This machine's GPU, or else one of today's."""
+    return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 class Footprint:
     def __init__(self, model: Any, settings: ModelSettings, cpu: bool, trains: bool = True) -> None:
         self.model, self.settings, self._cpu = model, settings, cpu
@@ -43,7 +48,7 @@ class Footprint:
                 f"the memory of a {model.config.model_type} cannot be counted: it is built unlike the others"
             )
         self._layers = list(model.get_decoder().layers)
-        bf16 = settings.precision == "bf16" or (settings.precision == "auto" and not cpu)
+        bf16 = settings.precision == "bf16" or (settings.precision == "auto" and not cpu and _has_bf16())
         self._number = 2 if bf16 else FP32
         on_disk = (model.config.dtype or self._text.dtype or torch.float32).itemsize
         self._stored = max(self._number, on_disk)

@@ -30,13 +30,13 @@ def _folder(path: str) -> Path | None:
 
 def helpers(recipe: Recipe) -> list[tuple[ModelSettings, int]]:
     """The local teachers and judges as they are loaded, and how many replies each is asked for at once."""
-    limits = {"max_prompt_tokens", "max_reply_tokens"}
-    chosen = recipe.teacher.model_dump(include=limits, exclude_none=True) | {"device": recipe.model.device}
+    own = {"max_prompt_tokens", "max_reply_tokens", "quantize"}
+    chosen = recipe.teacher.model_dump(include=own, exclude_none=True) | {"device": recipe.model.device}
     rows = max(recipe.env.size, _REASON_STEPS * recipe.reason.samples)
     found = [(_loaded(name, {}, chosen), rows) for name in recipe.teachers if not (name in SCRIPTS or is_url(name))]
     usual = {"max_prompt_tokens": MAX_PROMPT_TOKENS, "max_reply_tokens": MAX_REPLY_TOKENS}
     for judge in recipe.judge.models:
-        chosen = judge.model_dump(include={*limits, "device", "tile_pixels"}, exclude_none=True)
+        chosen = judge.model_dump(include={*own, "device", "tile_pixels"}, exclude_none=True)
         found += [] if is_url(judge.policy) else [(_loaded(judge.policy, usual, chosen), 1)]
     return found
 
