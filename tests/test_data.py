@@ -94,7 +94,7 @@ def test_an_image_root_finds_another_machines_paths(write, tmp_path, recorded):
 
 def test_two_screenshots_are_never_taken_for_one(write, tmp_path):
     with pytest.raises(DataError, match=r":2: step 1: .* would both be"):
-        read_episodes(write(line(screenshot="/ep7/a.png"), line(screenshot="/ep9/a.png")), tmp_path)
+        read_episodes(write(line(screenshot="/mine/images/a.png"), line(screenshot="/yours/images/a.png")), tmp_path)
 
 
 @pytest.mark.parametrize("point", [[540, 1200], [0.5, 0.4], [-9, 3]])

@@ -20,7 +20,9 @@ from tapwise.data.match import judge
 from tapwise.dialects import DialectSettings
 from tapwise.evaluation import sop
 from tapwise.interop.chat import convert_to_chat
+from tapwise.rollout.pool import Pool
 from tapwise.training.dataset import read_examples, read_scorable, shared_starts
+from tapwise.training.prepare import load_files
 from tapwise.training.recipe import Recipe
 from tapwise.training.run_folder import RunFolder
 from tapwise.training.settings import DataFile, EpisodeFile
@@ -362,6 +364,10 @@ def test_sixteen_bits_of_grey_keep_their_shades():
     [
         (["ep2/0.png"], "ep1/0.png"),
         (["alarm/0.png"], "alarm/1.png"),
+        (["/x/login/0.png"], "0.png"),
+        (["/x/ep2/screens/0.png"], "0.png"),
+        (["/x/ep2/screens/0.png"], "screens/0.png"),
+        (["/x/ep2/start.png"], "start.png"),
         (["/d/alarm/0.png", "/d/wifi/0.png"], "wifi/0.png"),
     ],
 )
@@ -372,6 +378,44 @@ def test_a_missing_screenshot_is_not_replaced_by_another_of_its_name(write, tmp_
     skipped = []
     read_episodes(write(*(episode(step(screenshot=name)) for name in names)), tmp_path / "root", skipped=skipped)
     assert len(skipped) == 1 and names[0] in skipped[0]
+
+
+@pytest.mark.parametrize(
+    "names", [["/datasets/AndroidControl/images/0.png"], ["/x/run2/8193_0.png"], ["/x/run2/0.png", "/x/run2/7.png"]]
+)
+def test_a_flat_folder_may_be_the_image_root_under_any_name(write, tmp_path, names):
+    for name in names:
+        Image.new("L", (9, 9)).save(tmp_path / Path(name).name)
+    episodes = read_episodes(write(*(episode(step(screenshot=name)) for name in names)), tmp_path)
+    assert [one.steps[0].observation.screenshot.size for one in episodes] == [(9, 9)] * len(names)
+
+
+@pytest.mark.parametrize(
+    ("key", "bad", "good"),
+    [
+        ("status", "failed", "success"),
+        ("Task_Status", "TIMEOUT", "completed"),
+        ("outcome", "failure", None),
+        ("result", "fail", "The total is 42"),
+        ("result", {"success": False}, {"success": True}),
+        ("failed", True, False),
+        ("succeeded", False, True),
+        ("task_completed", False, True),
+        ("score", 0, 1.0),
+    ],
+)
+def test_a_line_that_hints_at_failure_needs_a_verdict(write, key, bad, good):
+    with pytest.raises(DataError, match=f":1: '{key}' is .* add 'is_successful'"):
+        read_episodes(write(episode(step(), **{key: bad})))
+    lines = episode(step(), **{key: good}), *(episode(step(), is_successful=v, **{key: bad}) for v in (True, False))
+    assert [one.success for one in read_episodes(write(*lines))] == [True, True, False]
+
+
+def test_a_run_that_was_scored_on_harmful_episodes_keeps_them(write):
+    path = str(write(episode(step()), episode(step(annotation="HARMFUL"))))
+    recipe = Recipe.parse({"stages": ["rl"], "eval": {"test_file": {"path": path}}}, "recipe")
+    with Pool(recipe.env) as pool:
+        assert [len(load_files(recipe, pool, False, early)[1]["test"]) for early in (False, True)] == [1, 2]
 
 
 def test_an_episodes_own_folder_may_be_the_image_root(write, tmp_path):

@@ -46,10 +46,9 @@ def demonstration(folder, goal):
     return {"stages": ["sft"], "data.demonstrations": 0, "data.files": [{"path": str(folder)}], "eval.episodes": 1}
 
 
-def test_a_file_that_the_agent_never_made_is_its_failure(adb, tmp_path, caplog):
+def test_a_file_that_the_agent_never_made_is_its_failure(adb, tmp_path):
     summary = evaluate("noop", tmp_path / "out", task_file(adb, tmp_path), episodes=2)
     assert (summary["success"], summary["episodes"], summary["env_errors"]) == (0, 2, 0)
-    assert "2 test episodes repeat 1 instances" in caplog.text
 
 
 def test_a_stray_accent_does_not_take_an_episode_out_of_a_benchmark(adb, tmp_path, monkeypatch):

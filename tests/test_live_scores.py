@@ -156,6 +156,33 @@ def test_a_task_that_starts_solved_is_in_no_score(tmp_path, policy, success):
         evaluate(policy, tmp_path / "all", graded(names=["solved"]), 2)
 
 
+class Toggle(Graded):
+    """A tap spoils the task named `solved`."""
+
+    async def score(self):
+        return float(self.tapped != (self.name == "solved"))
+
+
+TOGGLE = graded(names=["solved", "1"]) | {"name": f"{__name__}:Toggle"}
+
+
+def test_nor_does_it_count_against_an_agent_that_spoils_it(tmp_path):
+    with Pool(EnvSettings.parse(TOGGLE, "env")) as pool:
+        validation = play(pool, load_policy("expert"), pool.draw("validation", 4, 0), "validation", None)
+    for scores in validation, evaluate("expert", tmp_path, TOGGLE, 4):
+        assert [scores[key] for key in ("success", "episodes", "starts_solved")] == [1, 2, 2]
+
+
+def test_a_score_stored_before_starts_were_checked_is_played_again_once(tmp_path):
+    evaluate("noop", tmp_path, TOGGLE, 4)
+    scored = {"start_checked": None, "reward": 1.0, "is_successful": True, "stop_reason": "terminated"}
+    rewrite(tmp_path, [row | scored for row in rows(tmp_path)])
+    for resets in (6, 2):
+        Graded.resets = 0
+        summary = evaluate("noop", tmp_path, TOGGLE, 4)
+        assert (summary["success"], summary["starts_solved"], Graded.resets) == (0, 2, resets)
+
+
 def test_a_simulator_with_a_score_of_its_own_is_checked_too(tmp_path):
     with pytest.raises(ConfigError, match="starts solved"):
         evaluate("expert", tmp_path, "user_envs:Generous", 2)
@@ -201,6 +228,31 @@ def test_a_key_in_the_settings_reaches_no_file_and_may_change(tmp_path):
         evaluate("expert", tmp_path, {"name": f"{__name__}:Keyed", "options": {"api_key": key}, "retries": 0}, 4)
         assert "refused REDACTED" in rows(tmp_path)[0]["error"]
         assert not any(key in path.read_text() for path in tmp_path.glob("*.json*"))
+
+
+class Quiz(Graded):
+    def __init__(self, answer_key, credentials):
+        super().__init__()
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_another_masked_option_may_move_the_score_and_may_not_change(tmp_path, early):
+    def run(key, user):
+        options = {"answer_key": key, "credentials": {"user": user}}
+        return evaluate("expert", tmp_path, {"name": f"{__name__}:Quiz", "options": options}, 4)
+
+    summary, path = run("marlin", "marlin"), tmp_path / "settings.json"
+    if early:
+        path.write_text(path.read_text().replace("REDACTED", "marlin"))
+        rewrite(tmp_path, rows(tmp_path), "seals")
+    for _ in range(2):
+        for key, values in {"answer_key": ("tuna", "marlin"), "credentials.user": ("marlin", "tuna")}.items():
+            with pytest.raises(ConfigError, match=f"env.options.{key}: its masked value differs$"):
+                run(*values)
+        assert run("marlin", "marlin") == summary
+    assert not any("marlin" in path.read_text() for path in tmp_path.glob("*.json*"))
+    (site := Site(tmp_path)).refresh(60)
+    assert "env" in site.run.settings and "seals" not in site.run.settings
 
 
 def test_no_prompt_that_fits_is_an_error_and_a_rerun_asks_again(tmp_path):

@@ -11,7 +11,9 @@ import torch
 
 from tapwise.algorithms.credit import Rollout, to_samples
 from tapwise.algorithms.curriculum import Curriculum, hopeless
-from tapwise.core import Action, Reply, Step, Task
+from tapwise.algorithms.replay import PositiveReplay
+from tapwise.core import Action, Episode, Observation, Reply, Step, Task
+from tapwise.core.privacy import Masker
 from tapwise.core.types import Generation
 from tapwise.envs.settings import EnvSettings
 from tapwise.envs.sim import SimEnv
@@ -59,6 +61,23 @@ def test_no_gap_between_sampler_and_learner_lets_one_token_rule_an_update(settin
     loss, _ = clipped_policy_loss(logprobs, torch.tensor([-15.0]), -torch.ones(1), *bounds)
     loss.backward()
     assert (loss.item(), logprobs.grad.item()) == (3, 0)
+
+
+def test_a_huge_dual_clip_is_none():
+    arguments = torch.zeros(4), torch.tensor([1.0, -2, -19, -50]), -torch.ones(4), 0.2, None
+    huge = clipped_policy_loss(*arguments, RlSettings(dual_clip=1e9).dual_clip)
+    assert all(map(torch.equal, huge, clipped_policy_loss(*arguments, None)))
+
+
+def test_an_episode_that_typed_a_password_is_learned_from_and_never_stored_for_replay():
+    def rollout(text, reward):
+        reply = Reply(Action("type", text=text), generation=Generation((), (len(text),), (0.0,), 0))
+        played = Episode("Log in", (Step(Observation("Log in", None), reply),), reward)
+        return Rollout(Masker(["hunter2"]).episode(played).steps, (reward,))
+
+    fresh = RlSettings().credit([[rollout("hunter2", 1), rollout("anna", 1), rollout("bob", 0)]], 8)
+    (replay := PositiveReplay(8, 1, 1)).exchange(fresh)
+    assert fresh[0].advantage > 0 and replay.items == [fresh[1]]
 
 
 @pytest.mark.parametrize("name", [*(name for name in BUILT_IN if name.startswith("android")), None])

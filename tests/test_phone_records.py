@@ -67,7 +67,7 @@ def test_a_password_is_typed_and_not_stored_and_an_export_says_what_it_shows(pho
     for write, path in [(write_report, tmp_path / "report.html"), (write_gif, tmp_path / "film.gif")] * 2:
         caplog.clear()
         write(Site(out), path)
-        assert "from a physical phone, and shows its screenshots" in caplog.text
+        assert "from a physical phone, and shows its screenshots" in caplog.text and "in a goal" in caplog.text
         assert b"hunter2" not in path.read_bytes() and mode(path) == 0o600
     (mine := tmp_path / "index.html").write_text("mine")
     with pytest.raises(ConfigError, match="no report that tapwise wrote"):

@@ -11,12 +11,13 @@ from subprocess import PIPE
 
 import pytest
 
-from tapwise.core import ConfigError
+from tapwise.core import CheckpointError, ConfigError
 from tapwise.core.redaction import MASK, hiding, redact, secrets_in
 from tapwise.engines import keeper
 from tapwise.envs.sim import SimEnv
 from tapwise.training import train
 from tapwise.training.recipe import BUILT_IN, load_recipe
+from tapwise.training.run_folder import RunFolder, State
 
 PLACES = [
     lambda key: ["--api-key", key, "--max-model-len", "4096"],
@@ -77,6 +78,19 @@ def test_a_run_writes_no_key_and_resumes_with_new_ones(tmp_path, caplog):
     assert set(summary["changes"][0]["settings"]) == {"rl.updates", "rollout.command"}
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()]
     assert "connecting to" in caplog.text and "swordfish" not in caplog.text + json.dumps(summary)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_run_refuses_another_value_of_a_masked_option(tmp_path, early):
+    first, other = (load_recipe("smoke", {"env.options.answer_key": key}) for key in ("marlin", "tuna"))
+    (folder := RunFolder(tmp_path)).begin(first, "", State())
+    if early:
+        run = json.loads((tmp_path / "run.json").read_text().replace(MASK, "marlin"))
+        (tmp_path / "run.json").write_text(json.dumps({key: run[key] for key in run.keys() - {"seals"}}))
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=r"env\.options\.answer_key: its masked value differs"):
+            folder.changes(other, "")
+        assert folder.begin(first, "", State()) == [] and "marlin" not in (tmp_path / "run.json").read_text()
 
 
 def test_a_launched_server_that_prints_its_arguments_logs_no_key():

@@ -31,6 +31,14 @@ def test_a_busy_or_silent_server_is_an_error(fault):
         ask(server)
 
 
+@pytest.mark.parametrize("finish", [None, "content_filter"])
+def test_so_is_a_reply_that_broke_off_before_its_action(finish):
+    with serving(lambda _: empty(finish, "I will now cli")) as server, pytest.raises(ServerError, match="no action"):
+        ask(server)
+    with serving(lambda _: empty(finish, "click(5, 5)")) as server:
+        assert ask(server).action.name == "click"
+
+
 def test_a_model_that_ends_at_once_has_given_an_invalid_reply():
     with serving(lambda _: empty("stop")) as server:
         assert ask(server).error == "the last line is not an action"

@@ -8,6 +8,7 @@ from statistics import fmean, pstdev
 from typing import Literal
 
 from tapwise.core import Episode, Step
+from tapwise.core.privacy import typed_password
 from tapwise.core.types import Generation, Sample
 
 ROUNDING = 1e-9
@@ -36,12 +37,14 @@ class Trajectory:
     group: int = 0
     by_step: Sequence[float] = ()
     returns: Sequence[float] = ()  # the critic's targets
+    private: bool = False  # its prompts and tokens hold a password
 
     @classmethod
     def of(cls, rollout: Rollout, advantages: Sequence[float], returns: Sequence[float]) -> "Trajectory":
+        private = typed_password(rollout.steps)
         if len(set(advantages)) == 1:
-            return cls(rollout.generations, advantages[0], rollout.group, (), returns)
-        return cls(rollout.generations, fmean(advantages), rollout.group, advantages, returns)
+            return cls(rollout.generations, advantages[0], rollout.group, (), returns, private)
+        return cls(rollout.generations, fmean(advantages), rollout.group, advantages, returns, private)
 
 
 def discounted(rewards: Sequence[float], gamma: float) -> list[float]:

@@ -14,10 +14,15 @@ class PositiveReplay:
         self.items: list[Trajectory] = []
 
     def exchange(self, fresh: Sequence[Trajectory]) -> list[Trajectory]:
-        """Hand out up to gamma stored trajectories for each fresh one, then store the best kappa of the fresh ones."""
+        """Hand out up to gamma stored trajectories for each fresh one, then store the best kappa of the fresh ones.
+
+        A private one is never stored, since checkpoints hold the buffer.
+        """
         count = int(self._gamma * len(fresh))
         replayed, kept = self.items[:count], self.items[count:]
-        best = _best_first([t for t in fresh if t.advantage > 0])[: math.ceil(self._kappa * len(fresh))]
+        best = _best_first([t for t in fresh if t.advantage > 0 and not t.private])[
+            : math.ceil(self._kappa * len(fresh))
+        ]
         self.items = _best_first(best + kept)[: self._capacity]
         return replayed
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,11 @@ def takes_password(tree: str) -> bool:
     fields = [node for node in nodes if node.get("password") == "true" or node.get("class", "").endswith("EditText")]
     focused = [field for field in fields if field.get("focused") == "true"]
     return any(field.get("password") == "true" for field in focused or fields)
+
+
+def typed_password(steps: Iterable[Step]) -> bool:
+    """Of steps that have been masked."""
+    return any(step.reply.action and MASK in (step.reply.action.text or "") for step in steps)
 
 
 class Masker:

@@ -30,7 +30,8 @@ _PATTERNS = [
 
 
 def _is_secret(name: str) -> bool:
-    return bool(_NAME.search(re.sub(r"[-. ]|(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+    """A dotted key is one if it lies in a table that is."""
+    return any(map(_NAME.search, re.sub(r"[- ]|(?<=[a-z])(?=[A-Z])", "_", name).lower().split(".")))
 
 
 def _in_text(text: str, hide: Callable[[str], str]) -> str:

@@ -13,7 +13,8 @@ from PIL import Image
 from tapwise.core import DataError, Screenshot
 from tapwise.data.lines import parse, read_lines
 
-_COUNTER = re.compile(r"[^\d]*\d{1,4}\.\w+")  # such as 0.png or step_0.png, which every episode may have
+_COMMON = re.compile(r"\D*(\d{1,4}\D*)?")  # such as 0.png, step_0.png or start.png, which every episode may have
+_PICTURES = re.compile(r"(image|img|screen|screenshot|shot|frame|picture|pic|png)s?", re.IGNORECASE)  # as a folder
 
 
 class Found(NamedTuple):
@@ -31,14 +32,18 @@ class Images:
         self._folder, self._root, self._whole = folder, root, whole
         self._names: set[int] = set()  # hashes, as a file may name millions
         self._tails: Counter[int] = Counter()  # how many of those names each tail would stand for
+        self._flat: set[int] = set()  # the folders that several episodes start in
         self.find = lru_cache(1 << 14)(self._find)
 
     def expect(self, path: Path) -> None:
         """Learn the names in an episode file, so that the order of its lines does not decide which tails are shared."""
+        starts: dict[int, int] = {}
         for _, text in read_lines(path) if self._root and path.is_file() else ():  # a pipe can be read only once
             with suppress(ValueError, LookupError, TypeError):  # the checks report what is malformed
-                for step in parse(text)["steps"]:
-                    self._note(_parts(step["screenshot"]))
+                for number, step in enumerate(parse(text)["steps"]):
+                    self._note(parts := _parts(step["screenshot"]))
+                    if not number and starts.setdefault(hash(parts[:-1]), hash(parts)) != hash(parts):
+                        self._flat.add(hash(parts[:-1]))
 
     def _note(self, parts: tuple[str, ...]) -> None:
         if hash(parts) not in self._names:
@@ -47,8 +52,8 @@ class Images:
 
     def _find(self, name: str) -> Found:
         """Raises FileNotFoundError for a missing image and ValueError for one that cannot be used."""
-        *tails, beside = places(name, self._folder, self._root)
         parts, shared = _parts(name), None
+        *tails, beside = places(name, self._folder, self._root, hash(parts[:-1]) in self._flat)
         if tails:
             self._note(parts)
         for cut, path in enumerate(tails):
@@ -61,6 +66,8 @@ class Images:
         if shared:
             raise ValueError(f"{name!r} and another screenshot would both be {shared}; keep their folders")
         where = f"under {self._root}" if self._root else "there; set an image root"
+        if self._root and 0 < len(tails) < len(parts):
+            where += f" as {'/'.join(parts[len(tails) - 1 :]):.300}"
         raise FileNotFoundError(f"screenshot {name!r:.300} is not {where}")
 
     def _read(self, path: Path) -> Screenshot:
@@ -75,12 +82,15 @@ class Images:
         return screenshot
 
 
-def places(name: str, folder: Path, root: Path | None) -> list[Path]:
-    """Where a screenshot may be, best first: the tails of its name under `root`, then beside the file."""
+def places(name: str, folder: Path, root: Path | None, flat: bool = False) -> list[Path]:
+    """Where a screenshot may be, best first: the tails of its name under `root`, then beside the file.
+
+    `flat`: its folder is known to hold several episodes' screenshots.
+    """
     parts = _parts(name)
-    tails = [root.joinpath(*parts[cut:]) for cut in range(len(parts))] if root else []
-    if root and tails[1:] and _needs_folder(tails[-2], root):
-        tails.pop()
+    tails = (
+        [root.joinpath(*parts[cut:]) for cut in range(len(parts) - _folders_kept(parts, root, flat))] if root else []
+    )
     return [*tails, folder / name.replace("\\", "/")]
 
 
@@ -89,11 +99,17 @@ def _parts(name: str) -> tuple[str, ...]:
     return recorded.parts[bool(recorded.anchor) :]
 
 
-def _needs_folder(path: Path, root: Path) -> bool:
-    """Whether a file of its name in `root` itself is another: its folder is there, or alone names its episode."""
-    folder = path.parent
-    numbered = _COUNTER.fullmatch(path.name) and re.search(r"\d", folder.name)  # as in ep2/0.png
-    return folder.name != root.resolve().name and bool(numbered or os.path.isdir(folder))  # noqa: PTH112
+def _folders_kept(parts: tuple[str, ...], root: Path, flat: bool) -> int:
+    """How many folders a tail must keep, or it may be another's: one that `root` has, or that names the episode."""
+    if len(parts) < 2:
+        return 0
+    own, folder = root.resolve().parts[-2:], parts[-2]
+    if not flat and _COMMON.fullmatch(parts[-1]):
+        if not _PICTURES.fullmatch(folder):  # as in login/0.png
+            return int(folder not in (own[-1], root.name))
+        if len(parts) > 2 and re.search(r"\d", parts[-3]) and parts[-3] not in own:  # as in ep2/screens/0.png
+            return 2
+    return int(folder != own[-1] and os.path.isdir(root / folder))  # noqa: PTH112
 
 
 def _exists(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """How an episode ended, from whatever its line says of that."""
 
 import json
+import re
 from typing import Any
 
 from tapwise.core import Action, StopReason
@@ -10,6 +11,27 @@ from tapwise.core.types import reaches
 _VERDICTS = ("is_successful", "success", "successful", "is_success", "task_success")
 _LOST = (StopReason.ENV_ERROR, StopReason.SERVER_ERROR, StopReason.NO_VERDICT, StopReason.STARTS_SOLVED)
 _FINISHED = ("", StopReason.TERMINATED, StopReason.ENV_DONE)
+# Other tools' words for an outcome. They are too loose to be read as one, and too plain to be passed over.
+_FIELD = re.compile(
+    r"(?:is|has|was|task|goal|episode|final|eval|_|-| )*(?:(?P<bad>fail(?:ed|ure)?)|status|state|outcome|result|verdict"
+    r"|score|succe(?:ss|ssful|eded)|complet(?:e|ed|ion)|finished|done|passed|solved|achieved|correct)",
+    re.IGNORECASE,
+)
+_FAILED = re.compile(
+    r"(?:task|goal|_|-| )*(?:fail|error|abort|cancel|crash|timed?.?out|gave.?up|partial|wrong|not[_ -]"
+    r"|(?:in|un|im)(?:complet|correct|feasible|success|finished|solved|possible)|(?:false|no|0|0\.\d+)$)",
+    re.IGNORECASE,
+)
+
+
+def _hints_at_failure(key: str, value: Any) -> bool:
+    if not (field := _FIELD.fullmatch(key)):
+        return False
+    if isinstance(value, dict):
+        return any(_hints_at_failure(*item) for item in value.items())
+    if field["bad"]:
+        return bool(value) and str(value).lower() not in ("false", "no", "0")
+    return value < 1 if isinstance(value, int | float) else bool(_FAILED.match(str(value).strip()))
 
 
 def outcome(row: dict[str, Any], stop: str, last: Action | None) -> tuple[float | None, float]:
@@ -28,6 +50,10 @@ def outcome(row: dict[str, Any], stop: str, last: Action | None) -> tuple[float 
         reward = None
     else:
         ended_well = stop in _FINISHED and not (last and last.status == "failure")
+        if ended_well and successful is None and (hint := next((k for k in row if _hints_at_failure(k, row[k])), None)):
+            raise ValueError(
+                f"{hint!r} is {json.dumps(row[hint]):.60}, so it may have failed; add 'is_successful', true or false"
+            )
         reward = float(ended_well if successful is None else successful)
     if reward is not None and not is_number(reward):
         raise ValueError(f"'reward' must be a number, not {reward!r:.60}")

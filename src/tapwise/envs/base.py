@@ -8,8 +8,8 @@ from tapwise.core.seeds import Split, draw_tasks
 
 DEFAULT_EPISODES = 120
 TreeNeed = Literal["none", "optional", "required"]
-# How a task that starts solved is found: by playing it again with no action once it has earned a reward (the default),
-# by calling `score` before the first step too, or not at all.
+# How a task that starts solved is found: by playing it again with no action (the default), by calling `score` before
+# the first step too, or not at all.
 StartCheck = Literal["replay", "score", "none"]
 
 

@@ -14,6 +14,7 @@ from tapwise.core.records import read_record, version_problem
 from tapwise.core.redaction import redact
 from tapwise.core.settings import flatten
 from tapwise.data.writing import append_episodes
+from tapwise.envs.seals import broken, seals
 
 EPISODES, SUMMARY = "episodes.jsonl", "summary.json"
 _SETTINGS, _MARK = "settings.json", "tapwise"
@@ -80,20 +81,23 @@ class Results(Generic[T]):
 
     def begin(self, settings: dict[str, Any]) -> None:
         """Read what an earlier call left, unless it was scored under other settings."""
-        settings = without_secrets(settings)
-        if stored := self.stored():
-            self._agree(without_secrets(stored), json.loads(json.dumps({"written_by": _MARK, **settings})))
-        write_json(self.out / _SETTINGS, {"written_by": _MARK, **settings})
+        stored, settings = self.stored(), json.loads(json.dumps({"written_by": _MARK, **settings}))
+        earlier = stored.pop("seals", None) or seals(stored.get("env", {}), {})  # an early folder has the plain values
+        sealed, settings = seals(settings.get("env", {}), earlier), without_secrets(settings)
+        if stored:
+            self._agree(without_secrets(stored), settings, broken(earlier, sealed))
+        write_json(self.out / _SETTINGS, settings | ({"seals": sealed} if sealed else {}))
         self._path.touch()
         self._read_on(lambda row: self._stands(row) and not _never_asked(row))
         os.truncate(self._path, self._size)  # a last line may be half written
         (self.out / SUMMARY).unlink(missing_ok=True)
 
-    def _agree(self, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+    def _agree(self, stored: dict[str, Any], settings: dict[str, Any], masked: list[str]) -> None:
         old, new = _compared(stored), _compared(settings)
         # A key that only the new settings have came with a later release, unless the user chose it.
         keys = [*old, *(key for key in new if key not in old and key.startswith("env.options."))]
-        if changed := [f"  {k}: {old.get(k)!r:.80} -> {new.get(k)!r:.80}" for k in keys if old.get(k) != new.get(k)]:
+        shown = [f"  {k}: {old.get(k)!r:.80} -> {new.get(k)!r:.80}" for k in keys if old.get(k) != new.get(k)]
+        if changed := shown or masked:
             heading = f"{self.out} is not an empty folder, and its scores are under other settings; choose another"
             raise ConfigError("\n".join([heading, *changed[:20]]))
 

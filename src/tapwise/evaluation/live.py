@@ -106,6 +106,12 @@ def evaluate(
     placing = ClusterSettings.parse(cluster or {}, "cluster")
 
     def stands(row: dict[str, Any]) -> bool:
+        # Under a judge, only an episode of one step can show that its task starts solved.
+        may_start_solved = pool.start_check != "none" and (
+            len(row["steps"]) == 1 or not pool.hooks.judged(row["template"])
+        )
+        if may_start_solved and not row.get("start_checked"):
+            return False
         return row["is_successful"] == reaches(row["reward"], pool.threshold) and has_majority(row.get("details", {}))
 
     folder = Results(Path(out), Outcome.read, stands)
@@ -131,7 +137,8 @@ def evaluate(
         with progress_bar(split, len(left)) as bar:
 
             def keep(job: int, episode: Episode) -> None:
-                folder.add(left[job], episode, false_claim=episode.false_claim)
+                checked = {} if pool.start_check == "none" else {"start_checked": True}
+                folder.add(left[job], episode, false_claim=episode.false_claim, **checked)
                 bar.advance()
 
             pool.stream(agent, [_job(tasks[index]) for index in left], keep, scored=len(tasks) - len(left))

@@ -19,6 +19,8 @@ from tapwise.policies.settings import PolicyOptions, choose_dialect
 
 MAX_REPLY_TOKENS = 1024
 _BYTES_A_TOKEN, _PIXELS_A_TOKEN = 3, 28 * 28
+# Servers' finish reasons for a reply that the model itself ended.
+_ENDED = ("stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn")
 
 
 def estimated_tokens(prompt: Prompt) -> int:
@@ -75,16 +77,19 @@ class ServedPolicy:
             for prompt in prompts(self.dialect, turn):
                 if budget is None or estimated_tokens(prompt) <= budget:
                     try:
-                        text, cut = await self._complete(prompt, turn.seed)
+                        text, finish = await self._complete(prompt, turn.seed)
                     except PromptTooLongError:
                         continue
                     reply = self.dialect.read(text, turn.observation.screenshot.size)
-                    reply = cut_short(self.dialect, reply, self._reply_tokens) if cut else reply
+                    if finish == "length":
+                        reply = cut_short(self.dialect, reply, self._reply_tokens)
+                    elif finish.lower() not in _ENDED and not cut_short(self.dialect, reply, self._reply_tokens).action:
+                        raise ServerError(f"{self._client.url} sent no action, with the finish reason {finish:.60}")
                     return replace(reply, prompt_checksum=checksum(prompt))
         return None
 
-    async def _complete(self, prompt: Prompt, seed: int) -> tuple[str, bool]:
-        """The reply's text, and whether it reached the token limit."""
+    async def _complete(self, prompt: Prompt, seed: int) -> tuple[str, str]:
+        """The reply's text and its finish reason."""
         self._model = self._model or await self._only_model()
         thinking = prompt[-1].thinking
         stop = () if thinking else self.dialect.stop  # a thought may quote one
@@ -109,7 +114,7 @@ class ServedPolicy:
                     raise ServerError(f"{self._client.url} sent no content, with the finish reason {finish!r:.60}")
                 if "prompt_logprobs" in completion and any(message.role != "user" for message in prompt):  # vLLM
                     await self._check_template()
-                return text, finish == "length"
+                return text, str(finish)
         raise ServerError(f"{self._client.url} sent JSON that is not a chat completion")
 
     async def _check_template(self) -> None:

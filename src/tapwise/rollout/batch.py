@@ -56,6 +56,7 @@ class Started:
     on_done: Callable[[int, Episode], object] | None = None  # without it, the episodes are kept
     patches: Patches = field(default_factory=Patches)
     scored: int | None = 0  # episodes that had a score beforehand. None: lost ones never end the batch
+    every_start: bool = False  # whether failures too are checked for a start that is solved
     max_unanswered: int = field(init=False)
     begun: int = 0
     reported: int = 0

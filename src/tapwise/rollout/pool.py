@@ -90,7 +90,7 @@ class Pool:
         self.budgets, self.threshold = settings.budgets(self.envs[0]), threshold_of(self.envs[0])
         self.spread = True  # false for a run or an evaluation that began with templates drawn in their listed order
         self._starts, self._secrets = Starts(), secrets_in(settings.model_dump())
-        self._start_check = "none" if isinstance(self.envs[0], ReplayEnv) else start_check_of(self.envs[0])
+        self.start_check = "none" if isinstance(self.envs[0], ReplayEnv) else start_check_of(self.envs[0])
         self.runner, self._stack, self._numbers = runner or asyncio.Runner(), ExitStack(), itertools.count()
         self._borrowed, clock = runner is not None, Clock()
         self._stack.callback(clock.stop)
@@ -162,8 +162,11 @@ class Pool:
         """Hands over each episode, with its job's number, as it ends. Raises if the server or every device is down.
 
         Given `scored`, the number of episodes that had a score beforehand, it also raises early if most are lost.
+        It is what scores are played with, so every instance's start is checked.
         """
-        batch = Started(next(self._numbers), policy, jobs, judging, on_done, patches or Patches(), scored)
+        batch = Started(
+            next(self._numbers), policy, jobs, judging, on_done, patches or Patches(), scored, every_start=True
+        )
         self._wait(self._add(batch))
 
     def start(self, policy: Policy, jobs: Sequence[tuple[Task, int]], judging: Judging = "unchecked") -> Started:
@@ -261,12 +264,12 @@ class Pool:
             call=lease.call,
             threshold=self.threshold,
         )
-        check = None if batch.judging == "none" or self.hooks.judged(template) else self._start_check
+        check = None if batch.judging == "none" or self.hooks.judged(template) else self.start_check
         episode = await play(ask, judge=judge, score_first=check == "score")
         if self.hooks.physical:
             episode = replace(episode, details={**episode.details, PHYSICAL: True})
             episode = Masker(getattr(env, "passwords", ())).episode(episode)
-        if self._start_check == "none":
+        if self.start_check == "none":
             return episode
         idle = partial(play, do_nothing, judge=None) if check == "replay" else None
-        return await self._starts.checked(job.task, episode, idle)
+        return await self._starts.checked(job.task, episode, idle, batch.every_start)

@@ -23,15 +23,20 @@ def solved_at_start(episode: Episode) -> Episode:
 
 
 class Starts:
-    """Remembers which instances doing nothing solves. Only one that has earned a reward costs a second reset."""
+    """Remembers which instances doing nothing solves. Each that is checked costs a second reset."""
 
     def __init__(self) -> None:
         self._solved: dict[Task, bool] = {}
         self._told: set[str] = set()
 
-    async def checked(self, task: Task, episode: Episode, idle: Callable[[], Awaitable[Episode]] | None) -> Episode:
-        """`idle` plays the task with `do_nothing`. Without it, only an episode that itself did nothing can tell."""
-        if episode.reward:
+    async def checked(
+        self, task: Task, episode: Episode, idle: Callable[[], Awaitable[Episode]] | None, every: bool = False
+    ) -> Episode:
+        """`idle` plays the task with `do_nothing`. Without it, only an episode that itself did nothing can tell.
+
+        A reward needs the check. A score needs it of `every` episode, or what it counts would depend on the agent.
+        """
+        if episode.reward or (every and episode.reward is not None):
             if episode.success and [step.reply.action for step in episode.steps] == [_DONE]:
                 episode = solved_at_start(episode)
             elif idle:

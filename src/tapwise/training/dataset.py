@@ -64,9 +64,9 @@ def _report(skipped: list[str]) -> None:
         log.warning("left out %s", reason)
 
 
-def read_scorable(file: EpisodeFile) -> list[Episode]:
+def read_scorable(file: EpisodeFile, with_harmful: bool = False) -> list[Episode]:
     skipped: list[str] = []
-    episodes = scorable(_read(file, skipped, "score"), skipped)
+    episodes = scorable(_read(file, skipped, "score"), skipped, with_harmful)
     _report(skipped)
     if not episodes:
         raise DataError(f"{file.path} holds no successful episode to score")

@@ -39,17 +39,20 @@ _SCORED: tuple[Split, ...] = ("test", "validation")
 _PROBES = 16
 
 
-def load_files(recipe: Recipe, pool: Pool, probe: bool) -> tuple[list[Example], dict[Split, list[Episode]]]:
+def load_files(
+    recipe: Recipe, pool: Pool, probe: bool, early: bool = False
+) -> tuple[list[Example], dict[Split, list[Episode]]]:
     """The steps to learn from and the episodes to score on, checked before any model loads.
 
     With `probe`, devices may be asked for the evaluation instances. A run that has begun has passed that check.
+    An `early` run goes on being scored on the episodes with a harmful step, as it began.
     """
     if (recipe.data.demonstrations or recipe.eval.sop) and not hasattr(pool.envs[0], "expert"):
         key, other = ("eval.sop", "eval.test_file") if recipe.eval.sop else ("data.demonstrations", "data.files")
         raise ConfigError(f"{key} needs an expert() method, which {recipe.env.name} lacks; use {other}")
     examples = [example for file in recipe.data.files for example in read_examples(file)]
     files: dict[Split, EpisodeFile | None] = {"test": recipe.eval.test_file, "validation": recipe.eval.validation_file}
-    recorded = {split: read_scorable(file) for split, file in files.items() if file}
+    recorded = {split: read_scorable(file, early) for split, file in files.items() if file}
     episodes, starts = episodes_of(examples), []
     held_out = [
         episode

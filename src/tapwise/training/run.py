@@ -114,7 +114,7 @@ def _run_stages(recipe: Recipe, context: Context, folder: RunFolder, data: str, 
 
 def _train(recipe: Recipe, folder: RunFolder, pool: Pool, stack: ExitStack) -> dict[str, Any]:
     pool.spread = not folder.early
-    examples, recorded = load_files(recipe, pool, probe=not folder.begun)
+    examples, recorded = load_files(recipe, pool, probe=not folder.begun, early=folder.early)
     data = fingerprint(examples, [episode for episodes in recorded.values() for episode in episodes])
     data += pool.hooks.fingerprint() or ""
     changed = folder.changes(recipe, data)

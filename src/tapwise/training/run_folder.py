@@ -14,6 +14,8 @@ from tapwise.core import CheckpointError
 from tapwise.core.files import PARTIAL, atomic, claimed, remove, resumable, sync, write_json
 from tapwise.core.records import FORMAT_VERSION, read_record
 from tapwise.core.redaction import redact
+from tapwise.core.settings import flatten
+from tapwise.envs.seals import broken, seals
 from tapwise.envs.settings import PLACEMENT
 from tapwise.training import defaults
 from tapwise.training.episode_log import EpisodeLog
@@ -78,6 +80,10 @@ def _may_change(key: str) -> bool:
     return any(fnmatch(key, free) for free in CHANGEABLE)
 
 
+def _env(recipe: Recipe) -> dict[str, Any]:
+    return dict(flatten(recipe.env.model_dump(mode="json")))
+
+
 def read_state(checkpoint: Path) -> State:
     content = _read(checkpoint / _STATE, "files")
     for name, size in content.pop("files").items():
@@ -136,6 +142,10 @@ class RunFolder:
         table = defaults.renamed(run["recipe"]) if self.early else run["recipe"]
         return Recipe.parse(table, str(self.path / _RUN)), run["data"]
 
+    def _seals(self) -> dict[str, str]:
+        """Of its masked options. An early run has their plain values."""
+        return self._run().get("seals") or seals(_env(self._recorded()[0]), {})
+
     def changes(self, recipe: Recipe, data: str) -> dict[str, Any]:
         """How a recipe and its data's fingerprint differ from the run's. Refuses what would make it another run."""
         if not self.begun:
@@ -144,7 +154,8 @@ class RunFolder:
         old, new = recorded.flat() | {_DATA: recorded_data}, self.settled(recipe).flat() | {_DATA: data}
         changed = {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)}
         fixed = {key: pair for key, pair in changed.items() if not _may_change(key)}
-        if refused := [f"  {key}: {was!r} -> {now!r}" for key, (was, now) in fixed.items()]:
+        shown, earlier = [f"  {key}: {was!r} -> {now!r}" for key, (was, now) in fixed.items()], self._seals()
+        if refused := shown or broken(earlier, seals(_env(recipe), earlier)):
             advice = (
                 "Only the number of updates, token batches, devices, time-outs and what is kept may change. "
                 "Use another --out; model.path may name a checkpoint."
@@ -186,6 +197,8 @@ class RunFolder:
             remove(leftover)
         (self.path / SUMMARY).unlink(missing_ok=True)
         run = {"format_version": FORMAT_VERSION, "recipe": recipe.table(), "data": data, "changes": history}
+        if sealed := self._seals() if self.begun else seals(_env(recipe), {}):
+            run["seals"] = sealed
         write_json(self.path / _RUN, run | {"given": None if self.early else list(defaults.given(recipe))})
         for name in _LOGS:
             (log := self.path / name).touch()

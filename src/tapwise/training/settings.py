@@ -151,7 +151,7 @@ class PolicySettings(StageSettings, AlgorithmSettings):
     clip_high: float | None = Field(default=None, gt=0)
     """How far the ratio may rise above 1. Unset: as `clip`."""
     dual_clip: float | None = Field(default=3.0, gt=1)
-    """The ratio's cap under a negative advantage, where `clip` sets none."""
+    """The ratio's cap under a negative advantage, where `clip` sets none. `1e9` is none: no ratio counts above e^20."""
     minibatches: int = Field(default=1, ge=1)
     """Optimiser steps in an update."""
     value_lr: float = Field(default=0.01, gt=0)

@@ -48,8 +48,9 @@ def _write(site: Site, path: Path, data: bytes, contents: str) -> None:
         partial.write_bytes(data)
     if physical:
         logging.getLogger(__name__).warning(  # `log` is a module of this package
-            "%s comes from a physical phone, and shows its %s. A password shows too if it was on a screen, or was not "
-            "masked when it was recorded. Only you can read the file: look through it before you share it",
+            "%s comes from a physical phone, and shows its %s. A password shows too if it was on a screen, or in a "
+            "goal and never typed, or otherwise not masked when it was recorded. Only you can read the file: "
+            "look through it before you share it",
             path,
             contents,
         )

@@ -131,9 +131,8 @@ class Run:
         if "run" in self.documents:
             return redact(table(summary, "recipe") or table(self.documents, "run", "recipe")) | versions
         own = table(self.documents, "settings") or {key: summary[key] for key in ("policy", "env") if key in summary}
-        return {
-            key: value for key, value in without_secrets(own).items() if key not in ("written_by", "format_version")
-        } | versions
+        hidden = ("written_by", "format_version", "seals")
+        return {key: value for key, value in without_secrets(own).items() if key not in hidden} | versions
 
     @property
     def dialect(self) -> dict[str, Any]:
