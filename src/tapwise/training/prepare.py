@@ -159,7 +159,10 @@ def record_demonstrations(context: Context) -> None:
         if not (folder := context.out / RECORDINGS[split]).exists():
             with atomic(folder) as partial:
                 partial.mkdir()
-                play(pool, ScriptedPolicy("expert"), tasks, folder.name, partial / EPISODES)
+                scores = play(pool, ScriptedPolicy("expert"), tasks, folder.name, partial / EPISODES)
+                if not scores["success"]:
+                    stops = ", ".join(scores["stop_reasons"])
+                    raise ConfigError(f"the expert solved none of its {len(tasks)} tasks: they ended with {stops}")
         return str(folder)
 
     if count := recipe.data.demonstrations:
