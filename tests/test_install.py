@@ -101,6 +101,7 @@ def test_only_the_emulator_code_needs_linux(trees):
 def test_what_is_imported_is_declared_and_nothing_else(trees):
     modules = {name.partition(".")[0] for tree in trees.values() for n in ast.walk(tree) for name in imported(n)}
     theirs = {"android_env", "android_world"}  # imported by a worker, in AndroidWorld's own environment
+    theirs.add("fla")  # tried if the user has installed it
     used = {DISTRIBUTIONS.get(name, name) for name in modules - {"tapwise", *theirs, *sys.stdlib_module_names}}
     declared = {re.match(r"[\w-]+", line)[0] for line in PROJECT["dependencies"]}
     optional = {package for packages in EXTRAS.values() for package in packages}

@@ -73,7 +73,7 @@ def test_training_ends_as_an_unbroken_run_after_each_kind_of_write_has_failed(tm
         ("checkpoints/2-rl-0000001.partial/state.json", 0),
         ("episodes.jsonl", 1),
         ("episodes.jsonl.partial", 0),
-        ("model.partial/config.json", 0),
+        ("model.partial/config.json.partial", 0),
         ("learning_curve.png.partial", 0),
         ("before_after.gif.partial", 0),
         ("summary.json.partial", 0),
