@@ -36,7 +36,10 @@ def check_gradients(job: Job, model: dict[str, Any]) -> dict[str, Any]:
         own = {"fast_path": fast, "precision": precision, "activation_checkpointing": True}
         vlm = Vlm(ModelSettings(**model | own))
         samples = [replace(sample, logprobs=None) for sample in Writer(vlm.encoder).group(prompt, GROUP)]
-        Learner(vlm, Objective()).backward(samples)
+        learner = Learner(vlm, Objective())
+        for _ in range(5 if fast and job.device == "cuda" else 1):  # the first passes only check the quick paths
+            vlm.model.zero_grad()
+            learner.backward(samples)
         return [parameter.grad.cpu() for parameter in vlm.trainable.values()]
 
     def difference(one: list[torch.Tensor], other: list[torch.Tensor]) -> float:

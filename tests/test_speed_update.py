@@ -155,6 +155,7 @@ def test_the_cuda_kernel_gives_the_dense_output_and_gradient(seed):
 @needs_cuda
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_cuda_trains_with_flex_attention_as_the_plain_path_does(tmp_path, monkeypatch, checkpointing):
+    monkeypatch.setattr("tapwise.models.checked._CHECKS", 0)  # or the first pass would take the plain twin
     monkeypatch.setitem(tiny.TEXT, "hidden_size", 64)  # the kernel needs heads of 16
     path, settings = str(tiny.write_model("idefics3", tmp_path)), {"device": "cuda", "precision": "fp32"}
     vlm = load(path, activation_checkpointing=checkpointing, **settings)

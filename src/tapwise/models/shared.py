@@ -141,11 +141,11 @@ class SharedPath(nn.Module):
     def sample(self, prompts: Sequence[Encoded], sampler: Sampler) -> None:
         if self._merges(prompts):
             return self._sample_merged(prompts, sampler)
-        keys = [prompt.keys.tobytes() for prompt in prompts]
-        distinct = dict(zip(keys, prompts, strict=True))
-        slot_of = np.array([*map({key: slot for slot, key in enumerate(distinct)}.get, keys)])
-        hidden, states = self._slots.fill([*distinct.values()], self._prefill)
-        rows = Rows(self._slots, [*distinct.values()], states, slot_of, self.model.device)
+        slots: dict[bytes, int] = {}
+        slot_of = np.array([slots.setdefault(prompt.keys.tobytes(), len(slots)) for prompt in prompts])
+        distinct = [prompts[i] for i in np.unique(slot_of, return_index=True)[1]]
+        hidden, states = self._slots.fill(distinct, self._prefill)
+        rows = Rows(self._slots, distinct, states, slot_of, self.model.device)
         decode(rows, self.model.lm_head(hidden)[self._tensor(slot_of)], sampler, self.next_logits, self._graphs)
 
     def _prefill(self, prefill: Prefill) -> Tensor:
