@@ -93,9 +93,8 @@ def needs(api: Api) -> str:
 
 def refuse_old(api: Api, server: str, version: str) -> None:
     """A build with no release number passes, as `tapwise serve` does. One from untagged source calls itself 0.0.0."""
-    if (found := re.match(r"(\d+)\.(\d+)\.(\d+)", version)) and (0, 0, 0) < tuple(
-        map(int, found.groups())
-    ) < api.oldest:
+    found = re.match(r"(\d+)\.(\d+)\.(\d+)", version)
+    if found and (0, 0, 0) < tuple(map(int, found.groups())) < api.oldest:
         raise ConfigError(f"{server} runs {api.name} {version:.60}, and {needs(api)}")
 
 

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from tapwise.core import ConfigError
 from tapwise.core.types import Message, Prompt
-from tapwise.dialects.base import DialectSettings, switched
+from tapwise.dialects.base import switched
 from tapwise.server import sglang
 from tapwise.server.asking import Body, Limit, Name, Sampling, Seed, Top, ask, usage
 from tapwise.server.errors import RequestError
@@ -137,13 +137,9 @@ def _prompt(chat: Chat, model: ServedModel) -> Prompt:
     )
     asked = chat.chat_template_kwargs.enable_thinking
     try:
-        return switched(prompt, model.vlm.encoder.thinking(_trained_thinking(model) if asked is None else asked))
+        return switched(prompt, model.vlm.encoder.thinking(model.thinking if asked is None else asked))
     except ConfigError as error:
         raise RequestError(str(error), param="chat_template_kwargs") from None
-
-
-def _trained_thinking(model: ServedModel) -> bool | None:
-    return DialectSettings.recorded(model.vlm.folder, "dialect").thinking
 
 
 def _choice(chat: Chat, job: Job, tokenizer: Any) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 
 import torch
 
 from tapwise.core import DataError
+from tapwise.dialects import DialectSettings
 from tapwise.models.encoder import Encoded
 from tapwise.models.vlm import Vlm
 from tapwise.server.errors import RequestError
@@ -26,6 +28,11 @@ class ServedModel:
         self.adapters: dict[str, Adapter] = {}  # replaced and never changed, since the event loop reads it
         self._cached_for: Adapter | None = None
         self._offloaded = self._discarded = False
+
+    @cached_property
+    def thinking(self) -> bool | None:
+        """The switch that it was trained with."""
+        return DialectSettings.recorded(self.vlm.folder, "dialect").thinking
 
     def adapter(self, name: str | None) -> Adapter | None:
         if name is not None and name not in self.adapters:

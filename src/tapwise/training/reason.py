@@ -20,7 +20,7 @@ from tapwise.training.stage import Batch, Context
 
 log = logging.getLogger(__name__)
 
-_CHUNK = 32  # steps sampled in one call
+SAMPLED_STEPS = 32  # in one call
 
 
 class ReasonStage:
@@ -113,8 +113,8 @@ class ReasonStage:
         """Each step's sampled replies that ended, give a reason and match the recorded action."""
         examples, count = self._examples, self.settings.samples
         with progress_bar("reason: sampling", len(examples)) as bar:
-            for start in range(0, len(examples), _CHUNK):
-                rows = range(start, min(start + _CHUNK, len(examples)))
+            for start in range(0, len(examples), SAMPLED_STEPS):
+                rows = range(start, min(start + SAMPLED_STEPS, len(examples)))
                 turns = [self._turn(examples[row], row, i) for row in rows for i in range(count)]
                 replies = self._context.pool.runner.run(policy.act(turns))
                 for i, row in enumerate(rows):

@@ -15,13 +15,13 @@ from tapwise.policies import is_url
 from tapwise.policies.scripted import SCRIPTS
 from tapwise.policies.settings import choose_dialect
 from tapwise.training.plan.footprint import FP32, Footprint, Parts, total
+from tapwise.training.reason import SAMPLED_STEPS
 from tapwise.training.recipe import Recipe
 
 GIB = 1 << 30
 _CPU_RUNTIME = 0.6 * GIB  # of each process: Python and its libraries
 _GPU_RUNTIME = GIB  # a guess at CUDA's context and the allocator's gaps
 _ANY_SIZE = 1 << 24  # pixels
-_REASON_STEPS = 32  # sampled in one call
 
 
 def _folder(path: str) -> Path | None:
@@ -32,7 +32,7 @@ def helpers(recipe: Recipe) -> list[tuple[ModelSettings, int]]:
     """The local teachers and judges as they are loaded, and how many replies each is asked for at once."""
     own = {"max_prompt_tokens", "max_reply_tokens", "quantize"}
     chosen = recipe.teacher.model_dump(include=own, exclude_none=True) | {"device": recipe.model.device}
-    rows = max(recipe.env.size, _REASON_STEPS * recipe.reason.samples)
+    rows = max(recipe.env.size, SAMPLED_STEPS * recipe.reason.samples)
     found = [(_loaded(name, {}, chosen), rows) for name in recipe.teachers if not (name in SCRIPTS or is_url(name))]
     usual = {"max_prompt_tokens": MAX_PROMPT_TOKENS, "max_reply_tokens": MAX_REPLY_TOKENS}
     for judge in recipe.judge.models:
@@ -58,7 +58,7 @@ def _rows(recipe: Recipe) -> int:
     """The most replies that the model is asked for at once."""
     scores = recipe.eval.live or recipe.eval.sop or recipe.eval.test_file or recipe.eval.validation_file
     refines = "reason" in recipe.stages and recipe.reason.rounds > 0
-    return max(recipe.env.size * bool(scores or recipe.rl_stages), _REASON_STEPS * recipe.reason.samples * refines)
+    return max(recipe.env.size * bool(scores or recipe.rl_stages), SAMPLED_STEPS * recipe.reason.samples * refines)
 
 
 def phases(recipe: Recipe, skeletons: Mapping[str, Any], cpu: bool) -> dict[str, Parts]:

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from tapwise.core import ConfigError
+from tapwise.core.records import FORMAT_VERSION
 from tapwise.learner.settings import world_size
 from tapwise.training.plan.footprint import total
 from tapwise.training.plan.peak import GIB, dialect_of, helpers, peak, phases
@@ -38,7 +39,7 @@ def plan(
     found = phases(chosen, skeletons, cpu)
     most = max(map(total, found.values()))
     return {
-        "format_version": 1,
+        "format_version": FORMAT_VERSION,
         "device": "cpu" if cpu else "cuda",
         "processes": world_size(chosen.learner),
         "servers": chosen.rollout.engine != "local",
